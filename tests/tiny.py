@@ -46,7 +46,7 @@ def tokenizer_for(kind):
             special_tokens=[("[CLS]", 0), ("[SEP]", 1)],
         )
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special)
-    if kind in ("llama", "mistral"):
+    if kind in ("llama", "mistral", "qwen2", "qwen3"):
         tokenizer.chat_template = CHATML
     return tokenizer
 
@@ -68,6 +68,11 @@ def config_for(kind, tokenizer, **overrides):
         return transformers.MistralConfig(
             **_SIZE, num_key_value_heads=2, sliding_window=8, **common
         )
+    if kind == "qwen2":
+        common["vocab_size"] += 1  # Transformers loads it with Qwen's tokenizer, which adds one.
+        return transformers.Qwen2Config(**_SIZE, num_key_value_heads=2, **common)
+    if kind == "qwen3":
+        return transformers.Qwen3Config(**_SIZE, num_key_value_heads=1, head_dim=16, **common)
     return transformers.LlamaConfig(**_SIZE, num_key_value_heads=2, **common)
 
 
@@ -75,7 +80,7 @@ def save_model(folder, kind, *, labels=None, seed=0):
     """Save a pretrained-style model or, given `labels`, somebody else's classifier.
 
     llama is a chat model; gpt2 a base model with no pad token; mistral has a sliding window;
-    bert is an encoder.
+    bert is an encoder. qwen2 has biases, and qwen3 norms inside its attention.
     """
     tokenizer = tokenizer_for(kind)
     torch.manual_seed(seed)

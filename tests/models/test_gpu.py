@@ -6,6 +6,7 @@ from launching import assert_same_run
 from toy import metrics_of, scorer, toy_pairs, toy_prompts
 
 import rewardsmith
+from rewardsmith.models import attention
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -36,6 +37,24 @@ def test_a_policy_trains_and_resumes_on_a_gpu(tiny, tmp_path, precision, mismatc
     assert [step["step"] for step in steps] == [1, 2, 3, 4]
     assert max(step["logprob_mismatch"] for step in steps) < mismatch
     assert steps[-1]["kl"] > 0
+
+
+def test_flash_attention_gives_the_blocks_values_and_gradients():
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs an Ampere GPU or a later one")
+    cuda, paths = (
+        torch.device("cuda"),
+        [range(300), [*range(90), *range(300, 400)], range(400, 450)],
+    )
+    assert attention._flash_reads_trees(cuda, 3, 64, torch.bfloat16)
+    inputs = [
+        torch.randn(1, heads, 450, 64, device=cuda, requires_grad=True) for heads in (6, 2, 2)
+    ]
+    results = []
+    for dtype in (torch.bfloat16, torch.float32):
+        output = attention.TreeAttention(paths)(None, *(x.to(dtype) for x in inputs), None).float()
+        results.append([output, *torch.autograd.grad(output.sin().sum(), inputs)])
+    torch.testing.assert_close(*results, atol=0.1, rtol=0.05)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")

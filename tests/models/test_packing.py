@@ -4,7 +4,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForSequenceClassification
 
-from rewardsmith.models.attention import TreeAttention
 from rewardsmith.models.classifier import Classifier
 from rewardsmith.models.packing import pack_trees, pad_rows, tree_costs
 from rewardsmith.options.base import ComputeOptions
@@ -52,25 +51,13 @@ def test_each_distinct_prefix_is_one_token(sequences):
     assert batch.inputs["input_ids"].numel() == sum(tree_costs(sequences).values()) == len(prefixes)
 
 
-@given(sequence_lists, st.integers(1, 10))
-def test_tree_attention_is_causal_attention_along_each_path(sequences, block):
-    (batch,) = pack_trees(sequences, 1000, CPU)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("rewardsmith.models.attention._BLOCK_TOKENS", {"cpu": block})
-        attention = TreeAttention([places.tolist() for places in batch.places], CPU)
-    inputs = torch.randn(
-        3, 1, 2, sum(tree_costs(sequences).values()), 4, generator=torch.manual_seed(0)
-    )
-    packed = attention(None, *inputs, None)
-    for places in batch.places:
-        alone = torch.nn.functional.scaled_dot_product_attention(
-            *inputs[:, :, :, places], is_causal=True
-        )
-        torch.testing.assert_close(packed[:, :, places], alone)
-
-
 @pytest.mark.parametrize(
-    ("kind", "reads_trees"), [("llama", True), ("gpt2", True), ("mistral", False), ("bert", False)]
+    ("kind", "reads_trees"),
+    [
+        *((kind, True) for kind in ("llama", "qwen2", "qwen3", "gpt2")),
+        ("mistral", False),
+        ("bert", False),
+    ],
 )
 def test_values_and_gradients_match_the_stock_model_one_at_a_time(
     tiny, tmp_path, kind, reads_trees
@@ -109,11 +96,21 @@ def test_a_frozen_trunk_runs_once_for_a_batch_however_many_models_share_it(tiny)
     first = trainable(tiny("llama"), TuningOptions(train_layers=1)).backbone
     (batch,) = first.batches([Encoded([1, 2, 3])])
     calls = []
-    first.trunk[0].mlp.register_forward_hook(lambda *_: calls.append(1))
-    torch.testing.assert_close(first.hidden(batch), first.twin().hidden(batch))
+    first.trunk[0].mlp.up_proj.register_forward_hook(lambda *_: calls.append(1))
+    tokens = torch.arange(2)
+    torch.testing.assert_close(first.hidden(batch, tokens), first.twin().hidden(batch, tokens))
     assert len(calls) == 1
-    first.hidden(*first.batches([Encoded([4, 5])]))
+    first.hidden(*first.batches([Encoded([4, 5])]), tokens)
     assert len(calls) == 2
+
+
+def test_a_fused_last_block_works_on_the_pooled_tokens_alone(tiny):
+    classifier = trainable(tiny("llama"))
+    sequences, rows = conversations(classifier.encoder), []
+    for block in classifier.model.model.layers:
+        block.mlp.up_proj.register_forward_hook(lambda _, given, __: rows.append(len(given[0])))
+    classifier.logits(sequences)
+    assert rows == [*[classifier.backbone.size(sequences)] * 2, len(sequences)]
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "bert"])

@@ -26,9 +26,10 @@ def with_stop_ids(sampler, ids):
     return replace(sampler, model=replace(sampler.model, stop_ids=frozenset(ids)))
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "mistral"])
-def test_recorded_logprobs_are_the_stock_models_on_each_unpadded_sequence(tiny, kind):
-    sampler = with_stop_ids(sampler_for(tiny(kind), temperature=0.7), range(40))
+@pytest.mark.parametrize("micro_tokens", [None, 4])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2", "mistral"])
+def test_recorded_logprobs_are_the_stock_models_on_each_unpadded_sequence(tiny, kind, micro_tokens):
+    sampler = with_stop_ids(sampler_for(tiny(kind), micro_tokens, temperature=0.7), range(40))
     stock = AutoModelForCausalLM.from_pretrained(tiny(kind))
     samples = sampler.sample(PROMPTS * 2, [0])
     assert len({len(sample.ids) for sample in samples}) > 2
@@ -53,6 +54,17 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_batch(tiny):
         return [s.ids for s in sampler_for(tiny("llama"), micro_tokens).sample(PROMPTS, [seed])]
 
     assert ids(0) == ids(0, micro_tokens=1) != ids(1)
+
+
+def test_waiting_prompts_take_the_rows_of_responses_that_have_ended(tiny):
+    sampler = with_stop_ids(sampler_for(tiny("gpt2"), 8, max_new_tokens=60), range(30))
+    rows = []
+    head = sampler.model.backbone.model.lm_head
+    head.register_forward_hook(lambda _, given, logits: rows.append(len(logits)))
+    samples = sampler.sample(PROMPTS[:1] * 40, [0])
+    assert sum(rows) == sum(len(sample.ids) for sample in samples)
+    assert rows[0] == 4
+    assert rows == sorted(rows, reverse=True)
 
 
 def test_the_checkpoints_generation_settings_add_stop_ids_and_nothing_else(tiny, tmp_path):
@@ -90,18 +102,20 @@ def test_a_system_message_goes_only_to_prompts_that_have_none(tiny):
     assert decode(sampler.prompt_ids(own)) == "System: be bad\nUser: hi\nAssistant:"
 
 
-def test_logits_in_chunks_give_the_same_values_and_gradients(tiny, monkeypatch):
+@pytest.mark.parametrize("with_entropy", [False, True])
+def test_logits_in_chunks_give_the_same_values_and_gradients(tiny, with_entropy):
     model = sampler_for(tiny("llama"), micro_tokens=1).model
-    hidden, tokens = torch.randn(200, 32, requires_grad=True), torch.arange(200)
+    hidden, tokens = torch.randn(500, 32, requires_grad=True), torch.arange(500) // 2
     rows = []
     head = model.backbone.model.lm_head
     head.register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
-    logprobs, entropy = model.logprobs(hidden, tokens, 0.5, with_entropy=True)
+    logprobs, entropy = model.logprobs(hidden, tokens, 0.5, with_entropy=with_entropy)
     (gradient,) = torch.autograd.grad((logprobs + entropy).sum(), hidden)
-    assert max(rows) < 100
+    assert max(rows) < 250
     whole = torch.distributions.Categorical(logits=head(hidden) / 0.5)
     torch.testing.assert_close(logprobs, whole.log_prob(tokens))
-    (expected,) = torch.autograd.grad((whole.log_prob(tokens) + whole.entropy()).sum(), hidden)
+    total = whole.log_prob(tokens) + whole.entropy() * with_entropy
+    (expected,) = torch.autograd.grad(total.sum(), hidden)
     torch.testing.assert_close(gradient, expected)
 
 

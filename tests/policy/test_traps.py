@@ -67,7 +67,10 @@ def test_the_reference_includes_the_starting_adapter(make_trainer, tiny, tmp_pat
     reference = make_trainer(model=tmp_path, lora=True).reference
     ids = torch.tensor([[5, 6, 7]])
     ours = reference.distribution(
-        reference.backbone.hidden(*reference.backbone.batches([Encoded([5, 6, 7])])), 1
+        reference.backbone.hidden(
+            *reference.backbone.batches([Encoded([5, 6, 7])]), torch.arange(3)
+        ),
+        1,
     )
     torch.testing.assert_close(ours, adapted(ids).logits[0].log_softmax(-1), atol=1e-4, rtol=0)
 
@@ -159,7 +162,8 @@ def test_the_critic_starts_from_a_reward_model_with_the_same_tokenizer(
     trainer = make_trainer(reward=reward_model(kind))
     (encoded,) = trainer.policy.encoder.encode("the cat", ["good"])
     backbone = trainer.critic.backbone
-    value = trainer.critic.head(backbone.hidden(*backbone.batches([encoded]))[-1]).item()
+    last = torch.tensor([len(encoded) - 1])
+    value = trainer.critic.head(backbone.hidden(*backbone.batches([encoded]), last)).item()
     (score,) = trainer.scorer.score([PromptRow("the cat")], ["good"]).values
     assert value == pytest.approx(score if inherits else 0, abs=1e-3)
 

@@ -96,6 +96,24 @@ def test_micro_batches_change_no_result(train, kind):
         assert (a["loss"], a["grad_norm"]) == pytest.approx((b["loss"], b["grad_norm"]), abs=1e-4)
 
 
+@pytest.mark.parametrize(("kind", "layers"), [("llama", 1), ("llama", 0), ("gpt2", 2), ("bert", 1)])
+def test_frozen_blocks_run_once_for_all_epochs_and_members(train, monkeypatch, kind, layers):
+    new_trainer, passes = RewardTrainer.__init__, []
+
+    def counting(trainer, classifier, *rest):
+        for layer in [*classifier.backbone.trunk[0].modules()][1:]:
+            layer.register_forward_hook(lambda *_: passes.append(1))
+        new_trainer(trainer, classifier, *rest)
+
+    monkeypatch.setattr(RewardTrainer, "__init__", counting)
+    options = {"kind": kind, "train_layers": layers, "epochs": 2, "ensemble": 2, "lr": 2e-4}
+    kept = train("kept", **options).out
+    assert not passes
+    too_large = train("too-large", trunk_cache=1e-6, **options).out
+    assert passes
+    torch.testing.assert_close(metrics_of(kept), metrics_of(too_large), atol=1e-4, rtol=1e-4)
+
+
 def test_the_head_starts_near_zero_and_the_rate_warms_up_then_decays(train):
     steps = metrics_of(train(batch_size=4, warmup=0.25, eval_every=5).out)
     assert steps[0]["loss"] == pytest.approx(math.log(2), abs=0.01)
@@ -188,7 +206,10 @@ def test_an_ensemble_combines_normalised_members_that_differ(train, tuning):
 
 @pytest.mark.parametrize(
     ("stop_at", "options"),
-    [(5, {"length_debias": True, "patience": 9}), (20, {"ensemble": 2, "lora": True})],
+    [
+        (5, {"length_debias": True, "patience": 9}),
+        (20, {"ensemble": 2, "lora": True, "train_layers": 2}),
+    ],
 )
 def test_an_interrupted_run_resumes_to_the_same_model(train, monkeypatch, stop_at, options):
     options = {"epochs": 2, "eval_every": 2, **options}

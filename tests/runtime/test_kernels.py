@@ -2,33 +2,55 @@ import copy
 
 import pytest
 import torch
+from launching import assert_same_run
+from toy import scorer, toy_prompts
 from transformers.pytorch_utils import Conv1D
 
+import rewardsmith
 from rewardsmith.runtime import kernels
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
 
 
-def pair_of_models():
+def pair_of_models(kernel="onednn"):
     torch.manual_seed(0)
     stock = torch.nn.Sequential(torch.nn.Linear(256, 300, bias=False), Conv1D(260, 300))
     fast = copy.deepcopy(stock)
-    kernels.use_kernel(fast, "onednn")
+    kernels.use_kernel(fast, kernel)
     return stock, copy.deepcopy(fast)
 
 
+@pytest.mark.parametrize("kernel", ["torch", "onednn"])
 @pytest.mark.parametrize("shape", [(1, 256), (2, 7, 256)])
-def test_onednn_gives_torchs_values_and_gradients(shape):
-    x = torch.randn(shape, requires_grad=True)
+def test_two_passes_give_torchs_values_and_gradients(kernel, shape):
     results = []
-    for model in pair_of_models():
-        y = model(x)
-        results.append([y, *torch.autograd.grad(y.sin().sum() + y.sum(), [x, *model.parameters()])])
-    assert "OneDnn" in results[1][0].grad_fn.name()
-    torch.testing.assert_close(*results)
+    for model in pair_of_models(kernel):
+        inputs = torch.randn(2, *shape, generator=torch.manual_seed(0), requires_grad=True)
+        for x in inputs:
+            y = model(x)
+            (y.sin().sum() + y.sum()).backward()
+        results.append([y, inputs.grad, *(weight.grad for weight in model.parameters())])
+    assert model(x.view(-1, 256)).grad_fn.name() == "_LinearBackward"
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("kernel", ["swapped", "onednn"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_run_is_the_same_when_every_layer_counts_as_large(
+    tiny, tmp_path, monkeypatch, kernel, kind
+):
+    options = {"model": tiny(kind), "reward": scorer("length"), "prompts": toy_prompts(10)}
+    options |= {"steps": 2, "batch_size": 8, "max_new_tokens": 8, "micro_tokens": 40, "lr": 2e-4}
+    rewardsmith.policy_train(out=tmp_path / "stock", **options)
+    monkeypatch.setattr("rewardsmith.runtime.compute.fastest_kernel", lambda: kernel)
+    monkeypatch.setattr(kernels, "_SMALLEST_WEIGHT", 64)
+    monkeypatch.setattr(kernels, "_SMALLEST_SPARSE_TABLE", 64)
+    rewardsmith.policy_train(out=tmp_path / "fast", **options)
+    assert_same_run(tmp_path / "fast", tmp_path / "stock", ["final"])
 
 
 @pytest.mark.parametrize("shape", [(0, 256), (2, 256), (16, 1, 256), (2, 7, 256), (99, 256)])
+@torch.no_grad()
 def test_swapped_operands_give_torchs_values(shape):
     stock, x = torch.nn.Linear(256, 300), torch.randn(shape)
     kernels.use_kernel(fast := copy.deepcopy(stock), "swapped")

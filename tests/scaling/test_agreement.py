@@ -20,7 +20,7 @@ REWARD_RUNS = {
     "decoder": ("llama", {"audit": True}),
     "encoder": ("bert", {"length_debias": True, "eval_data": toy_pairs(51, seed=1)}),
     "new pad token": ("gpt2", {"activation_checkpointing": True, "patience": 5}),
-    "adapters": ("llama", {"lora": True, "train_layers": 2}),
+    "adapters": ("llama", {"lora": True, "train_layers": 2, "epochs": 2}),
 }
 POLICY_RUNS = {
     "ppo": ("llama", {}),

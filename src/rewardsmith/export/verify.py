@@ -11,6 +11,7 @@ from transformers import AutoModelForSequenceClassification
 
 from rewardsmith.errors import InputError
 from rewardsmith.export.source import Source
+from rewardsmith.models.classifier import shared_logits
 from rewardsmith.results.export import Check
 from rewardsmith.text.tokenizer import load_tokenizer
 from rewardsmith.types import Message, Prompt, PromptRow, as_messages, prompt_text
@@ -64,7 +65,7 @@ def probes_of(source: Source) -> list[Probe]:
     if not texts:
         raise InputError(f"{source.name} reads {limit} tokens, too few to check an export with.")
     sequences = [encoder.encode(prompt, [response])[0] for prompt, response in texts]
-    logits = torch.cat([member.classifier.logits(sequences) for member in source.members], 1)
+    logits = torch.cat([*shared_logits([m.classifier for m in source.members], sequences)], 1)
     rows = [PromptRow(prompt) for prompt, _ in texts]
     scores = source.scorer.score(rows, [response for _, response in texts]).values
     return [

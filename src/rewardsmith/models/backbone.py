@@ -5,12 +5,14 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from rewardsmith.models.attention import IMPLEMENTATION, Attention
+from rewardsmith.models.llama import is_fused
 from rewardsmith.models.loading import narrow_frozen_weights
 from rewardsmith.models.packing import PackedBatch, pack_trees, pad_rows, tree_costs
 from rewardsmith.models.sharding import ShardedModel
@@ -38,7 +40,8 @@ class Backbone:
     def place(cls, model: Any, compute: Compute, trunk_depth: int = 0) -> Self:
         """Put a loaded model on its device, or divide it among the team's."""
         narrow_frozen_weights(model.eval(), compute)
-        use_kernel(model, compute.kernel)
+        if compute.plain_cpu:
+            use_kernel(model, compute.kernel, sharded=compute.sharded)
         shards = ShardedModel.scatter(model, compute) if compute.sharded else None
         model = shards.model if shards else model.to(compute.device)
         return cls(model, compute, trunk=_bottom(model, trunk_depth), shards=shards)
@@ -95,10 +98,12 @@ class Backbone:
         pad_id = getattr(self.model.config, "pad_token_id", None) or 0
         return pad_rows(sequences, budget, self.compute.device, max(pad_id, 0))
 
-    def hidden(self, batch: PackedBatch) -> Tensor:
-        """[tokens, width]: the last hidden states, to be indexed by `batch.places`."""
+    def hidden(self, batch: PackedBatch, tokens: Tensor) -> Tensor:
+        """[tokens, width]: the last hidden states of some tokens, numbered as in `batch.places`."""
+        inputs = batch.inputs | ({"wanted": tokens} if self._skips_unwanted else {})
         with self.reusing_trunk(batch):
-            return self.call(lambda: self.run(batch.inputs, batch.attention)).flatten(0, 1)
+            states = self.call(lambda: self.run(inputs, batch.attention)).flatten(0, 1)
+        return states if self._skips_unwanted else states.index_select(0, tokens)
 
     def call(self, work: Callable[[], Tensor]) -> Tensor:
         """Whatever uses the model's weights goes through here, in case they are sharded."""
@@ -141,18 +146,25 @@ class Backbone:
         if not self.trunk:
             yield
             return
-        key, known = id(self.trunk[-1]), batch.trunk_outputs
+        key, known = self.trunk[-1], batch.trunk_outputs
         if key not in known:
             with self.trunk[-1].register_forward_hook(lambda *call: known.update({key: call[-1]})):
                 yield
             return
+        forwards = [block.forward for block in self.trunk]
         for block in self.trunk:
             vars(block)["forward"] = lambda *_, **__: known[key]
         try:
             yield
         finally:
-            for block in self.trunk:
-                del vars(block)["forward"]
+            for block, forward in zip(self.trunk, forwards, strict=True):
+                vars(block)["forward"] = forward
+
+    @cached_property
+    def _skips_unwanted(self) -> bool:
+        """A fused last block can, unless it is part of the trunk, whose output is kept whole."""
+        fused = [block for block in self.model.modules() if is_fused(block)]
+        return self.reads_trees and len(fused) > len(self.trunk)
 
     def _costs(self, sequences: Sequence[Encoded]) -> dict[int, int]:
         return tree_costs(sequences) if self.reads_trees else dict(enumerate(map(len, sequences)))
@@ -160,9 +172,8 @@ class Backbone:
     @torch.no_grad()
     def _probe(self) -> Tensor:
         (batch,) = self.batches(_PROBE, budget=100)
-        hidden = self.hidden(batch).float()
         places = dict(zip(batch.members, batch.places, strict=True))
-        return torch.cat([hidden[places[index]] for index in range(len(_PROBE))])
+        return self.hidden(batch, torch.cat([places[n] for n in range(len(_PROBE))])).float()
 
 
 def _bottom(model: Any, depth: int) -> Sequence[nn.Module]:

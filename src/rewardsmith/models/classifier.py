@@ -15,6 +15,7 @@ from rewardsmith.errors import InputError
 from rewardsmith.models.backbone import Backbone
 from rewardsmith.models.loading import load_pretrained, save_stock
 from rewardsmith.models.packing import PackedBatch
+from rewardsmith.models.trunk_store import TrunkStore
 from rewardsmith.models.tuning import unfreeze
 from rewardsmith.options.training import TuningOptions
 from rewardsmith.runtime.compute import Compute
@@ -30,6 +31,7 @@ _SLACK_WITHOUT_GRADIENTS = 4
 class Classifier:
     backbone: Backbone
     encoder: Encoder
+    trunk_store: TrunkStore | None = None
 
     @classmethod
     def load(cls, name: str, compute: Compute, max_length: int | None = None) -> Self:
@@ -87,11 +89,10 @@ class Classifier:
     def logits(self, sequences: Sequence[Encoded]) -> Tensor:
         """[sequences, labels], in fp32, of this process's own sequences, which may be none.
 
-        The caller bounds the tokens, if it keeps gradients.
+        For training: the caller bounds the tokens. `shared_logits` is for scoring.
         """
-        budget = math.inf if torch.is_grad_enabled() else None
         parts, order = [], []
-        for batch in self.backbone.in_step(self.backbone.batches(sequences, budget)):
+        for batch in self.backbone.in_step(self.backbone.batches(sequences, math.inf)):
             parts.append(self.batch_logits(batch, sequences))
             order += batch.members
         return torch.cat(parts)[torch.tensor(order).argsort()]
@@ -111,6 +112,8 @@ class Classifier:
     def batch_logits(self, batch: PackedBatch, sequences: Sequence[Encoded]) -> Tensor:
         """[members, labels]"""
         backbone = self.backbone
+        if self.trunk_store:
+            self.trunk_store.supply(backbone, batch, sequences)
         if not self.is_decoder:
             with backbone.reusing_trunk(batch), backbone.compute.autocast():
                 logits = backbone.call(lambda: self.model(**batch.inputs).logits)
@@ -119,7 +122,8 @@ class Classifier:
             places[self._pooled_position(sequences[member].ids)]
             for member, places in zip(batch.members, batch.places, strict=True)
         ]
-        states = backbone.hidden(batch)[torch.stack(ends) if ends else slice(0)]
+        tokens = torch.stack(ends) if ends else batch.inputs["input_ids"].new_empty(0)
+        states = backbone.hidden(batch, tokens)
         return backbone.call(lambda: self.output_layer(states))
 
     def save(self, folder: Path, *, merge_adapters: bool = True) -> None:

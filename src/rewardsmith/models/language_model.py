@@ -15,6 +15,7 @@ from rewardsmith.models.loading import load_pretrained, save_stock
 from rewardsmith.models.tuning import unfreeze
 from rewardsmith.options.training import TuningOptions
 from rewardsmith.runtime.compute import Compute
+from rewardsmith.runtime.fused import chosen_logprobs
 from rewardsmith.storage import staged
 from rewardsmith.text.encoder import Encoder
 from rewardsmith.text.tokenizer import (
@@ -24,8 +25,8 @@ from rewardsmith.text.tokenizer import (
     load_tokenizer,
 )
 
-# Logits held at once, as a multiple of --micro-tokens: half that many rows of a 65,536-word table.
-_LOGITS_PER_MICRO_TOKEN = 2**15
+# Logits held at once, as a multiple of --micro-tokens: that many rows of a 65,536-word table.
+_LOGITS_PER_MICRO_TOKEN = 2**16
 
 
 @dataclass(frozen=True)
@@ -72,18 +73,7 @@ class LanguageModel:
 
     def distribution(self, hidden: Tensor, temperature: float) -> Tensor:
         """[tokens, vocabulary]: the log-probabilities that sampling and training both use."""
-        model = self.backbone.model
-        with self.backbone.compute.autocast():
-            logits = model.get_output_embeddings()(hidden).float()
-        config = model.config.get_text_config()
-        scale = (getattr(config, "logit_scale", 1) or 1) / (
-            getattr(config, "logits_scaling", 1) or 1
-        )
-        if cap := getattr(config, "final_logit_softcapping", None):
-            logits = (logits / cap).tanh() * cap
-        if scale != temperature:
-            logits = logits * (scale / temperature)
-        return logits.log_softmax(-1)
+        return self._logits(hidden, temperature).log_softmax(-1)
 
     def logprobs(
         self, hidden: Tensor, tokens: Tensor, temperature: float, *, with_entropy: bool = False
@@ -94,14 +84,18 @@ class LanguageModel:
         """
 
         def of_chunk(states: Tensor, chosen: Tensor) -> Tensor:
+            if not with_entropy:
+                picked = chosen_logprobs(self._logits(states, temperature), chosen)
+                return torch.stack([picked, torch.zeros_like(picked)])
             table = self.distribution(states, temperature)
             picked = table.gather(1, chosen[:, None])[:, 0]
-            entropy = -(table.exp() * table).sum(1) if with_entropy else torch.zeros_like(picked)
-            return torch.stack([picked, entropy])
+            return torch.stack([picked, -(table.exp() * table).sum(1)])
 
         vocabulary = self.backbone.model.config.get_text_config().vocab_size
         rows = max(1, self.backbone.compute.micro_tokens * _LOGITS_PER_MICRO_TOKEN // vocabulary)
-        *early, last = zip(hidden.split(rows), tokens.split(rows), strict=True)
+        # The last chunk's logits are kept rather than computed twice, so it is a full one.
+        cuts = list(range(len(tokens) - rows, 0, -rows))[::-1]
+        *early, last = zip(hidden.tensor_split(cuts), tokens.tensor_split(cuts), strict=True)
 
         def of_all() -> Tensor:
             parts = [checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in early]
@@ -116,6 +110,18 @@ class LanguageModel:
                 save_stock(model, self.encoder.tokenizer, draft)
 
         self.backbone.save(write)
+
+    def _logits(self, hidden: Tensor, temperature: float) -> Tensor:
+        model = self.backbone.model
+        with self.backbone.compute.autocast():
+            logits = model.get_output_embeddings()(hidden).float()
+        config = model.config.get_text_config()
+        scale = (getattr(config, "logit_scale", 1) or 1) / (
+            getattr(config, "logits_scaling", 1) or 1
+        )
+        if cap := getattr(config, "final_logit_softcapping", None):
+            logits = (logits / cap).tanh() * cap
+        return logits if scale == temperature else logits.mul_(scale / temperature)
 
     @torch.no_grad()
     def _check_logits(self, name: str) -> None:

@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rewardsmith.errors import InputError, import_extra
 from rewardsmith.models.bitsandbytes import import_without_hub_kernel
+from rewardsmith.models.llama import fuse_blocks
 from rewardsmith.runtime.compute import Compute
 from rewardsmith.text.tokenizer import base_of, loading
 
@@ -50,6 +51,8 @@ def load_pretrained(
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             # bitsandbytes would repack 4-bit weights into a form that has no backward pass.
             layer.support_avx512bf16_for_cpu = False
+    if compute.plain_cpu:
+        fuse_blocks(model)
     return model.eval().requires_grad_(False), absent
 
 

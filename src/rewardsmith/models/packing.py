@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rewardsmith.models.attention import TreeAttention
 from rewardsmith.text.encoder import Encoded, shared_prefix_length
@@ -28,8 +28,8 @@ class PackedBatch:
     """The model's arguments."""
     attention: TreeAttention | None = None
     """Who attends to whom in a row of token trees. None for padded rows."""
-    trunk_outputs: dict[int, Any] = field(default_factory=dict)
-    """What frozen lower blocks have already made of this batch."""
+    trunk_outputs: dict[nn.Module, Any] = field(default_factory=dict)
+    """What frozen lower blocks have already made of this batch, by the last of them."""
 
 
 def tree_costs(sequences: Sequence[Encoded]) -> dict[int, int]:
@@ -114,7 +114,7 @@ class _Row:
                 "input_ids": torch.tensor([self.ids], device=device),
                 "position_ids": torch.tensor([self.positions], device=device),
             },
-            attention=TreeAttention(self.paths, device),
+            attention=TreeAttention(self.paths),
         )
 
 

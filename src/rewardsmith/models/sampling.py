@@ -1,5 +1,6 @@
 """Sampling responses, and keeping the log-probability of every token drawn."""
 
+from collections import deque
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 
 from rewardsmith.errors import InputError, NonFiniteLogits
-from rewardsmith.models.decoding import decoder_for
+from rewardsmith.models.decoding import Decoder, decoder_for
 from rewardsmith.models.language_model import LanguageModel
 from rewardsmith.options.sampling import SamplingOptions
 from rewardsmith.options.training import TuningOptions
@@ -20,6 +21,7 @@ from rewardsmith.types import Answer, Message, PromptRow, as_messages, prompt_te
 
 # A cached token costs far less memory than a trained one.
 _CACHED_PER_MICRO_TOKEN = 32
+_SHARE_LIVE_AT_REFILL = 3 / 4
 _TOKENS_TO_REPAY_PREPACKING = 24
 
 
@@ -44,7 +46,8 @@ class RolloutEngine(Protocol):
 class _Draft:
     row: PromptRow
     prompt_ids: list[int]
-    draws: list[float]
+    draws: deque[float]
+    """A random number for each token that may still be drawn."""
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     entropy: float = 0.0
@@ -80,6 +83,8 @@ class Sampler:
 
         The processes of a team each complete their share at their own pace, and then swap.
         """
+        if not prompts:
+            return []
         drafts = [self._draft(row, [*seed, index]) for index, row in enumerate(prompts)]
         backbone = self.model.backbone.unsharded()
         sampler = replace(self, model=replace(self.model, backbone=backbone))
@@ -111,41 +116,48 @@ class Sampler:
                 f"--max-new-tokens the model has room for 1 to {self._room}. Change one of them."
             )
         draws = np.random.default_rng(seed).random(self.options.max_new_tokens)
-        return _Draft(row, ids, draws.tolist())
+        return _Draft(row, ids, deque(draws.tolist()))
 
     @torch.inference_mode()
     def _complete_all(self, drafts: list[_Draft]) -> None:
-        budget = self.model.backbone.compute.micro_tokens * _CACHED_PER_MICRO_TOKEN
+        """Longest first, in classes of like length, since each row of a cache is the same size."""
+        limit, backbone = self.options.max_new_tokens, self.model.backbone
         waiting = sorted(drafts, key=lambda draft: -len(draft.prompt_ids))
         while waiting:
-            rows = max(1, budget // (len(waiting[0].prompt_ids) + self.options.max_new_tokens))
-            self._complete(waiting[:rows])
-            waiting = waiting[rows:]
+            length = len(waiting[0].prompt_ids) + limit
+            rows = max(1, backbone.compute.micro_tokens * _CACHED_PER_MICRO_TOKEN // length)
+            count = max(rows, sum(2 * (len(d.prompt_ids) + limit) > length for d in waiting))
+            rows, repays = min(rows, len(waiting)), limit >= _TOKENS_TO_REPAY_PREPACKING
+            with prepacked(backbone.model, rows) if repays else nullcontext():
+                self._complete(waiting[:count], decoder_for(backbone, rows, length), rows)
+            waiting = waiting[count:]
 
-    def _complete(self, drafts: list[_Draft]) -> None:
-        limit = self.options.max_new_tokens
-        decoder = decoder_for(self.model.backbone, [draft.prompt_ids for draft in drafts], limit)
-        hidden = decoder.prefill()
-        repays = limit >= _TOKENS_TO_REPAY_PREPACKING
-        with prepacked(self.model.backbone.model, len(drafts)) if repays else nullcontext():
-            for step in range(limit):
-                tokens = self._draw(hidden, drafts, step)
-                live = _compact([not draft.finished for draft in drafts])
-                if not live or step == limit - 1:
-                    return
-                if len(live) < len(drafts):
-                    decoder.keep(live)
-                    drafts, tokens = [drafts[row] for row in live], tokens[live]
-                hidden = decoder.step(tokens)
+    def _complete(self, waiting: list[_Draft], decoder: Decoder, rows: int) -> None:
+        """As responses end, waiting prompts take their rows."""
+        live: list[_Draft] = []
+        states: list[torch.Tensor] = []
+        # Reading prompts is a pass of its own, so it waits until several rows are free.
+        refill_at = rows * _SHARE_LIVE_AT_REFILL * decoder.refills
+        while live or waiting:
+            if waiting and len(live) <= refill_at:
+                new, waiting = waiting[: rows - len(live)], waiting[rows - len(live) :]
+                states.append(decoder.add([draft.prompt_ids for draft in new]))
+                live += new
+            tokens = self._draw(torch.cat(states), live)
+            kept = _compact([not draft.finished and len(draft.draws) > 0 for draft in live])
+            if len(kept) < len(live):
+                decoder.keep(kept)
+                live, tokens = [live[row] for row in kept], tokens[kept]
+            states = [decoder.step(tokens)] if live else []
 
-    def _draw(self, hidden: torch.Tensor, drafts: list[_Draft], step: int) -> torch.Tensor:
+    def _draw(self, hidden: torch.Tensor, drafts: list[_Draft]) -> torch.Tensor:
         table = self.model.distribution(hidden, self.options.temperature)
         chances = table.exp()
         cumulative = chances.cumsum(1)
         if not cumulative[:, -1].isfinite().all():
             raise NonFiniteLogits("The model's logits are not finite: its weights have diverged.")
-        draws = table.new_tensor([[draft.draws[step]] for draft in drafts]) * cumulative[:, -1:]
-        tokens = torch.searchsorted(cumulative, draws)
+        draws = table.new_tensor([[draft.draws.popleft()] for draft in drafts])
+        tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:])
         logprobs = table.gather(1, tokens)[:, 0].tolist()
         entropies = (-torch.linalg.vecdot(chances, table)).tolist()
         for draft, token, logprob, entropy in zip(

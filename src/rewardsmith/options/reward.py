@@ -60,6 +60,9 @@ class RewardTrainOptions(ReadOptions, RunOptions):
     """Train this many members, each with its own seed and order of data."""
     aggregate: Aggregate = "mean"
     """How an ensemble combines its members' scores."""
+    trunk_cache: NonNegative = 4.0
+    """With --train-layers and several epochs or members: the most memory, in GB, for keeping the
+    frozen blocks' output, so that they run only once."""
     eval_every: Natural | None = None
     """Steps between evaluations (default: up to ten in a run). With 0, only at the end."""
     patience: Count | None = None

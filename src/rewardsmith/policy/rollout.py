@@ -88,7 +88,7 @@ class Experience:
 
 def states_of(backbone: Backbone, micro_batch: MicroBatch) -> Tensor:
     """[tokens, width]: the hidden state from which each response token was chosen."""
-    return backbone.hidden(micro_batch.packed).index_select(0, micro_batch.states)
+    return backbone.hidden(micro_batch.packed, micro_batch.states)
 
 
 def _minibatch(samples: Sequence[Sample], rows: slice, backbone: Backbone) -> Minibatch:

@@ -8,8 +8,8 @@ import torch
 from scipy.optimize import brentq
 
 from rewardsmith.models.classifier import Classifier
-from rewardsmith.reward.examples import Example
-from rewardsmith.runtime.shards import laid_out_like, own_part, whole
+from rewardsmith.reward.examples import Example, sequences_of
+from rewardsmith.runtime.shards import overwrite, whole
 
 log = logging.getLogger(__name__)
 # Better answers do run a little longer, so forcing the correlation to zero costs accuracy.
@@ -28,21 +28,21 @@ def project_out_length(classifier: Classifier, examples: Sequence[Example]) -> N
     if len(lengths) < _MIN_RESPONSES or not lengths.std():
         return
     head = classifier.output_layer.weight
-    sequences = [sequence for example in examples for sequence in example.sequences]
-    features, weights = classifier.head_inputs(sequences).cpu().double().numpy(), whole(head).cpu()
-    scores = features @ weights[0].double().numpy()
+    features, weights = classifier.head_inputs(sequences_of(examples)).cpu(), whole(head).cpu()
     # By the leader alone, so that every process's head stays the same to the bit.
-    turn = classifier.backbone.compute.team.lead(lambda: _turn(features, scores, lengths))
-    own_part(head).copy_(own_part(laid_out_like(head, weights - torch.tensor(turn))))
+    turn = classifier.backbone.compute.team.lead(
+        lambda: _turn(features.double().numpy(), weights[0].double().numpy(), lengths)
+    )
+    overwrite(head, weights - torch.tensor(turn))
 
 
-def _turn(features: np.ndarray, scores: np.ndarray, lengths: np.ndarray) -> list[float]:
+def _turn(features: np.ndarray, weights: np.ndarray, lengths: np.ndarray) -> list[float]:
     """What to take from the head's weights."""
     from sklearn.linear_model import RidgeCV
 
     penalties = features.var(0).sum() * np.logspace(-2, 3, 6)
     direction = RidgeCV(alphas=penalties).fit(features, np.log1p(lengths)).coef_
-    reading = features @ direction
+    scores, reading = features @ weights, features @ direction
 
     def correlation(amount: float) -> float:
         return float(np.corrcoef(scores - amount * reading, lengths)[0, 1])

@@ -64,6 +64,10 @@ def count_pairs(examples: Sequence[Example]) -> int:
     return sum(len(example.pairs) for example in examples)
 
 
+def sequences_of(examples: Sequence[Example]) -> list[Encoded]:
+    return [sequence for example in examples for sequence in example.sequences]
+
+
 def prepare(
     rows: list[Preference],
     held_out: list[Preference] | None,

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from rewardsmith.errors import Interrupted
 from rewardsmith.models.classifier import Classifier
+from rewardsmith.models.trunk_store import TrunkStore
 from rewardsmith.options.reward import RewardTrainOptions
 from rewardsmith.results.base import Finding
 from rewardsmith.results.manifest import (
@@ -25,7 +26,7 @@ from rewardsmith.results.manifest import (
 from rewardsmith.results.reward import RewardStep
 from rewardsmith.reward.calibration import fit_calibration, fit_normalisation
 from rewardsmith.reward.debias import project_out_length
-from rewardsmith.reward.examples import TrainingData
+from rewardsmith.reward.examples import TrainingData, sequences_of
 from rewardsmith.reward.trainer import RewardTrainer
 from rewardsmith.runtime.checkpoints import Checkpoint
 from rewardsmith.runtime.run_folder import RunFolder
@@ -48,6 +49,7 @@ class RewardRun:
     on_step: Callable[[RewardStep, int], None]
     """Called with each step's metrics, and the number of steps that its member will take."""
     findings: list[Finding] = field(default_factory=list)
+    _trunk_store: TrunkStore = field(default_factory=TrunkStore)
     _steps: int = 0
     _member_scores: list[list[float]] = field(default_factory=list)
     """Each finished member's normalised scores for the calibration rows."""
@@ -94,6 +96,10 @@ class RewardRun:
         classifier = Classifier.for_training(
             options.model, self.encoder, self.folder.compute, options
         )
+        if options.epochs * options.ensemble > 1:
+            sequences = sequences_of([*self.data.train, *self.data.evaluation])
+            self._trunk_store.fill(classifier.backbone, sequences, options.trunk_cache)
+            classifier = replace(classifier, trunk_store=self._trunk_store)
         return RewardTrainer(classifier, self.data, options, member)
 
     def _fit(self, trainer: RewardTrainer) -> None:

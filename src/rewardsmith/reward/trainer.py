@@ -14,10 +14,9 @@ from rewardsmith.models.classifier import Classifier, shared_logits
 from rewardsmith.options.reward import RewardTrainOptions
 from rewardsmith.results.base import Finding
 from rewardsmith.results.reward import Evaluation, RewardStep
-from rewardsmith.reward.examples import Example, TrainingData, count_pairs, plan_steps
+from rewardsmith.reward.examples import Example, TrainingData, count_pairs, plan_steps, sequences_of
 from rewardsmith.reward.objective import PairSums, pair_loss
 from rewardsmith.runtime.optimiser import MAX_SKIPPED_IN_A_ROW, Optimiser, warmup_cosine
-from rewardsmith.text.encoder import Encoded
 
 # The head starts near zero and the length weight at zero, so both have far to go.
 _HEAD_RATE_FACTOR = 10
@@ -72,7 +71,7 @@ class RewardTrainer:
             self._optimiser.restore(self._best)
 
     def scores(self, examples: Sequence[Example]) -> Tensor:
-        return shared_logits([self.classifier], _sequences(examples))[0, :, 0]
+        return shared_logits([self.classifier], sequences_of(examples))[0, :, 0]
 
     def overfitting(self) -> Finding | None:
         """A gap that widens in training while evaluation stalls is memorisation."""
@@ -107,7 +106,7 @@ class RewardTrainer:
         hands = self._team.deal(sizes)
         for run in self._micro_batches(hands, sizes):
             micro_batch = [examples[index] for index in run]
-            scores = self.classifier.logits(_sequences(micro_batch))[:, 0]
+            scores = self.classifier.logits(sequences_of(micro_batch))[:, 0]
             loss, part = self._loss(scores, micro_batch) if run else (scores.sum(), PairSums())
             (loss / pairs).backward()
             own += part
@@ -172,10 +171,6 @@ class RewardTrainer:
     def _recent_gap(self, step: int) -> float:
         recent = self.history[max(0, step - self._eval_every) : step]
         return sum(metrics.mean_gap for metrics in recent) / len(recent)
-
-
-def _sequences(examples: Sequence[Example]) -> list[Encoded]:
-    return [sequence for example in examples for sequence in example.sequences]
 
 
 def _runs_within(budget: int, indices: Sequence[int], sizes: Sequence[int]) -> list[list[int]]:

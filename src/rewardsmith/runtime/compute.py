@@ -45,6 +45,11 @@ class Compute:
             sharded=sharded,
         )
 
+    @property
+    def plain_cpu(self) -> bool:
+        """In fp32 on a CPU, which is what our own kernels are written for."""
+        return self.device.type == "cpu" and not self.bf16
+
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
 

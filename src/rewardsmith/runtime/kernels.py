@@ -24,7 +24,8 @@ from rewardsmith.storage import write_text
 Kernel = Literal["torch", "swapped", "onednn"]
 # Below this, the cost of a call to oneDNN outweighs its speed.
 _SMALLEST_WEIGHT = 2**16
-_FEW_ROWS = range(8, 49)
+_SMALLEST_SPARSE_TABLE = 2**20
+_FEW_ROWS = range(4, 49)
 
 
 def onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -32,44 +33,65 @@ def onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
 
 
 def swapped_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    product = (weight @ x.reshape(-1, x.shape[-1]).t()).t().contiguous().view(*x.shape[:-1], -1)
-    return product if bias is None else product + bias
+    """`x` is a matrix, and the result lies in memory column by column."""
+    product = torch.mm(weight, x.t()).t()
+    return product if bias is None else product.add_(bias)
 
 
-def _swapping_forward(layer: nn.Linear, x: Tensor) -> Tensor:
-    few = x.numel() // layer.in_features in _FEW_ROWS
-    return (swapped_product if few else nn.functional.linear)(x, layer.weight, layer.bias)
+def product_in_any_layout(layer: Any, x: Tensor) -> Tensor:
+    """`layer(x)`, for a caller that spares it turning a swapped product back into rows."""
+    if _swaps(layer, len(x)):
+        return swapped_product(x, layer.weight, layer.bias)
+    return layer(x)
 
 
-class _OneDnnLinear(torch.autograd.Function):
+class _Linear(torch.autograd.Function):
+    """Either kernel's product of matrices, and its gradients."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: Any) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return onednn_product(x, weight, bias)
+        ctx.layer = layer
+        ctx.product = onednn_product if layer.kernel == "onednn" else nn.functional.linear
+        return ctx.product(x, _matrix(layer, weight), bias)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        for_x, for_weight, for_bias = ctx.needs_input_grad
-        rows = grads[0].reshape(-1, weight.shape[0])
-        return (
-            onednn_product(grads[0], weight.t()) if for_x else None,
-            onednn_product(rows.t(), x.reshape(len(rows), -1).t()) if for_weight else None,
-            rows.sum(0) if for_bias else None,
-        )
+        (grad,), (x, weight), layer = grads, ctx.saved_tensors, ctx.layer
+        wants_x, wants_weight, wants_bias, _ = ctx.needs_input_grad
+        for_weight = None
+        if wants_weight:
+            left, right = (x, grad) if isinstance(layer, Conv1D) else (grad, x)
+            so_far = layer.weight.grad
+            if layer.adds_in_place and so_far is not None and not so_far.is_sparse:
+                so_far.addmm_(left.t(), right)
+            else:
+                for_weight = ctx.product(left.t(), right.t())
+        for_x = ctx.product(grad, _matrix(layer, weight).t()) if wants_x else None
+        return for_x, for_weight, grad.sum(0) if wants_bias else None, None
 
 
-def _weight(layer: Any) -> Tensor:
-    return layer.weight.t() if isinstance(layer, Conv1D) else layer.weight
+def _matrix(layer: Any, weight: Tensor) -> Tensor:
+    """[outputs, inputs], which GPT-2's layers hold the other way round."""
+    return weight.t() if isinstance(layer, Conv1D) else weight
+
+
+def _swaps(layer: Any, rows: int) -> bool:
+    chosen = vars(layer).get("kernel") == "swapped" and not isinstance(layer, Conv1D)
+    return chosen and rows in _FEW_ROWS and not torch.is_grad_enabled()
 
 
 def _forward(layer: Any, x: Tensor) -> Tensor:
-    weight = _weight(layer)
-    if not x.numel():
-        return nn.functional.linear(x, weight, layer.bias)
-    if torch.is_grad_enabled():
-        return _OneDnnLinear.apply(x, weight, layer.bias)
-    return onednn_product(x, vars(layer).get("prepacked", weight), layer.bias)
+    if x.ndim != 2:
+        return _forward(layer, x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+    if len(x) and torch.is_grad_enabled():
+        return _Linear.apply(x, layer.weight, layer.bias, layer)
+    weight = _matrix(layer, layer.weight)
+    if _swaps(layer, len(x)):
+        return swapped_product(x, weight, layer.bias).contiguous()
+    if len(x) and layer.kernel == "onednn":
+        return onednn_product(x, vars(layer).get("prepacked", weight), layer.bias)
+    return nn.functional.linear(x, weight, layer.bias)
 
 
 @contextlib.contextmanager
@@ -78,10 +100,10 @@ def prepacked(model: nn.Module, rows: int) -> Iterator[None]:
 
     Otherwise it lays them out again for each product, which is a third of a decoding step.
     """
-    layers = [m for m in model.modules() if getattr(m.forward, "__func__", None) is _forward]
+    layers = [m for m in model.modules() if vars(m).get("kernel") == "onednn"]
     try:
         for layer in layers:
-            weight = _weight(layer).detach()
+            weight = _matrix(layer, layer.get_parameter("weight")).detach()
             vars(layer)["prepacked"] = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
         yield
     finally:
@@ -89,12 +111,17 @@ def prepacked(model: nn.Module, rows: int) -> Iterator[None]:
             vars(layer).pop("prepacked", None)
 
 
-def use_kernel(model: nn.Module, kernel: Kernel) -> None:
-    kinds = {"onednn": (nn.Linear, Conv1D), "swapped": (nn.Linear,), "torch": ()}[kernel]
-    forward = _forward if kernel == "onednn" else _swapping_forward
+def use_kernel(model: Any, kernel: Kernel, *, sharded: bool = False) -> None:
+    """Also spares each backward pass a fresh copy of every gradient, to be added to the last.
+
+    Sharding can't have that: it finds a pass's gradients where autograd leaves them.
+    """
     for layer in model.modules():
-        if type(layer) in kinds and _weight(layer).numel() >= _SMALLEST_WEIGHT:
-            layer.forward = MethodType(forward, layer)
+        if type(layer) in (nn.Linear, Conv1D) and layer.weight.numel() >= _SMALLEST_WEIGHT:
+            layer.kernel, layer.adds_in_place = kernel, kernel != "onednn" and not sharded
+            layer.forward = MethodType(_forward, layer)
+        if type(layer) is nn.Embedding and layer.weight.numel() >= _SMALLEST_SPARSE_TABLE:
+            layer.sparse = not sharded
 
 
 @functools.cache

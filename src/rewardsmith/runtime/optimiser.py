@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from rewardsmith.runtime.shards import is_sharded, laid_out_like, own_part
+from rewardsmith.runtime.shards import is_sharded, laid_out_like, overwrite, own_part
 from rewardsmith.runtime.team import Team
 
 MAX_SKIPPED_IN_A_ROW = 3
@@ -82,7 +82,7 @@ class Optimiser:
     def load_state(self, tensors: Mapping[str, Tensor]) -> None:
         self.skipped, self.skipped_in_a_row = tensors["skipped"].tolist()
         for name, weight in self.weights.items():
-            own_part(weight).copy_(own_part(laid_out_like(weight, tensors[name])))
+            overwrite(weight, tensors[name])
             if f"{name}:step" in tensors:
                 self._adam.state[weight] = {
                     "step": tensors[f"{name}:step"].to(weight.device, copy=True),
@@ -101,7 +101,8 @@ class Optimiser:
         copied = []
         for weight, *by_rank in zip(plain, *reached, strict=True):
             if any(by_rank):
-                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+                own = torch.zeros_like(weight) if weight.grad is None else weight.grad
+                weight.grad = own.to_dense()  # An embedding's may be sparse.
                 copied.append(weight.grad)
         team.sum_each(copied)
         # FSDP has left the mean over the processes.

@@ -45,7 +45,7 @@ _OUTPUTS = (
 _FREE_TO_CHANGE = {
     *("out", "resume", "overwrite", "checkpoint_every", "keep_checkpoints", "tracker"),
     *("device", "micro_tokens", "activation_checkpointing", "trust_remote_code"),
-    *("processes", "shard", "ray", "process_timeout"),
+    *("processes", "shard", "ray", "process_timeout", "trunk_cache"),
 }
 
 

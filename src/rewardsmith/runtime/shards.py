@@ -20,6 +20,11 @@ def whole(tensor: Any) -> Tensor:
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
 
 
+def overwrite(weight: Tensor, values: Tensor) -> None:
+    """Set a weight, sharded or not, from a whole tensor."""
+    own_part(weight).copy_(own_part(laid_out_like(weight, values)))
+
+
 def laid_out_like(model: Any, tensor: Tensor) -> Tensor:
     """A copy of a whole tensor, on `model`'s device and sharded as it is."""
     copy = tensor.to(model.device, copy=True)
