@@ -44,6 +44,11 @@ def test_every_sequence_can_be_read_back_from_its_batch(sequences, budget):
         assert found == {index: sequence.ids for index, sequence in enumerate(sequences)}
 
 
+def test_rows_are_even_rather_than_full():
+    batches = pack_trees([Encoded([n] * 10) for n in range(12)], 100, CPU)
+    assert [len(batch.members) for batch in batches] == [6, 6]
+
+
 @given(sequence_lists)
 def test_each_distinct_prefix_is_one_token(sequences):
     prefixes = {tuple(s.ids[: n + 1]) for s in sequences for n in range(len(s))}

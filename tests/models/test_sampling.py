@@ -26,7 +26,7 @@ def with_stop_ids(sampler, ids):
     return replace(sampler, model=replace(sampler.model, stop_ids=frozenset(ids)))
 
 
-@pytest.mark.parametrize("micro_tokens", [None, 4])
+@pytest.mark.parametrize("micro_tokens", [None, 8])
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2", "mistral"])
 def test_recorded_logprobs_are_the_stock_models_on_each_unpadded_sequence(tiny, kind, micro_tokens):
     sampler = with_stop_ids(sampler_for(tiny(kind), micro_tokens, temperature=0.7), range(40))
@@ -57,7 +57,7 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_batch(tiny):
 
 
 def test_waiting_prompts_take_the_rows_of_responses_that_have_ended(tiny):
-    sampler = with_stop_ids(sampler_for(tiny("gpt2"), 8, max_new_tokens=60), range(30))
+    sampler = with_stop_ids(sampler_for(tiny("gpt2"), 16, max_new_tokens=60), range(30))
     rows = []
     head = sampler.model.backbone.model.lm_head
     head.register_forward_hook(lambda _, given, logits: rows.append(len(logits)))

@@ -8,6 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
+from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from rewardsmith.errors import InputError, import_extra
@@ -53,6 +54,7 @@ def load_pretrained(
             layer.support_avx512bf16_for_cpu = False
     if compute.plain_cpu:
         fuse_blocks(model)
+    _fuse_gelu(model)
     return model.eval().requires_grad_(False), absent
 
 
@@ -87,6 +89,13 @@ def save_stock(model: Any, tokenizer: Any, folder: Path, *, merge_adapters: bool
             f"Can't write {folder}: {error}. Free some space, and --resume."
         ) from error
     tokenizer.save_pretrained(folder)
+
+
+def _fuse_gelu(model: Any) -> None:
+    """GPT-2 spells out in eight steps what torch does in one."""
+    for name, layer in list(model.named_modules()):
+        if type(layer) is NewGELUActivation:
+            model.set_submodule(name, nn.GELU("tanh"))
 
 
 def _plain_weight(model: Any, stock: Any, name: str, merge_adapters: bool) -> Tensor:

@@ -1,5 +1,6 @@
 """Token sequences as the rows that a model reads."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,7 +37,7 @@ def tree_costs(sequences: Sequence[Encoded]) -> dict[int, int]:
     """Each sequence's index, in the order of packing, and the tokens that it adds to the tree."""
     costs: dict[int, int] = {}
     previous: Sequence[int] = []
-    for index in _tree_order(sequences):
+    for index in sorted(range(len(sequences)), key=lambda index: list(sequences[index].ids)):
         ids = sequences[index].ids
         costs[index], previous = len(ids) - shared_prefix_length([previous, ids]), ids
     return costs
@@ -51,15 +52,19 @@ def pack_trees(
     a common system message, a common prompt and even common first words in the same way.
     A row grows up to `slack` times the budget, rather than leave the next to repeat a long prefix.
     """
-    row = _Row()
-    for index in _tree_order(sequences):
+    row, costs = _Row(), tree_costs(sequences)
+    # Rows of even size need less memory than full ones and a remnant, in as many passes.
+    even = sum(costs.values()) / max(1, math.ceil(sum(costs.values()) / budget))
+    packed, boundary = 0, even
+    for index, cost in costs.items():
         ids = sequences[index].ids
-        shared = row.shared_with(ids)
-        limit = budget * (slack if shared > budget * _PREFIX_WORTH_KEEPING else 1)
-        if row.members and len(row.ids) + len(ids) - shared > limit:
+        worth_keeping = len(ids) - cost > budget * _PREFIX_WORTH_KEEPING
+        is_full = len(row.ids) + cost > budget * (slack if worth_keeping else 1)
+        if row.members and cost and (is_full or (packed >= boundary and not worth_keeping)):
             yield row.finish(device)
-            row = _Row()
+            row, boundary = _Row(), packed + even
         row.add(index, ids)
+        packed += cost
     if row.members:
         yield row.finish(device)
 
@@ -82,10 +87,6 @@ def pad_rows(
         yield _padded(members, sequences, device, pad_id)
 
 
-def _tree_order(sequences: Sequence[Encoded]) -> list[int]:
-    return sorted(range(len(sequences)), key=lambda index: list(sequences[index].ids))
-
-
 class _Row:
     def __init__(self) -> None:
         self.members: list[int] = []
@@ -94,11 +95,8 @@ class _Row:
         self.positions: list[int] = []
         self._previous: Sequence[int] = []
 
-    def shared_with(self, ids: Sequence[int]) -> int:
-        return shared_prefix_length([self._previous, ids])
-
     def add(self, index: int, ids: Sequence[int]) -> None:
-        shared, start = self.shared_with(ids), len(self.ids)
+        shared, start = shared_prefix_length([self._previous, ids]), len(self.ids)
         self.ids += ids[shared:]
         self.positions += range(shared, len(ids))
         prefix = self.paths[-1][:shared] if shared else []

@@ -20,7 +20,7 @@ from rewardsmith.text.encoder import Encoded
 from rewardsmith.types import Answer, Message, PromptRow, as_messages, prompt_text
 
 # A cached token costs far less memory than a trained one.
-_CACHED_PER_MICRO_TOKEN = 32
+_CACHED_PER_MICRO_TOKEN = 16
 _SHARE_LIVE_AT_REFILL = 3 / 4
 _TOKENS_TO_REPAY_PREPACKING = 24
 

@@ -32,7 +32,7 @@ class TrunkStore:
 
     def fill(self, backbone: Backbone, sequences: Sequence[Encoded], gigabytes: float) -> None:
         """All at once and in a fixed order, so that a resumed run finds the very same values."""
-        if self._states or not backbone.trunk or backbone.shards or not gigabytes:
+        if self._states or backbone.shards or not (backbone.trunk and sequences and gigabytes):
             return
         width = backbone.model.config.get_text_config().hidden_size
         needed = sum(map(len, sequences)) * width * _BYTES_A_VALUE / 1e9
@@ -41,7 +41,9 @@ class TrunkStore:
             return
         if not self._has_plain_output(backbone, sequences[0]):
             return
-        log.info("Running the frozen blocks once over the data, and keeping %.1f GB.", needed)
+        log.info(
+            "Keeping the frozen blocks' output for %d responses: %.1f GB.", len(sequences), needed
+        )
         for start in range(0, len(sequences), _SEQUENCES_AT_ONCE):
             self._add(backbone, sequences[start : start + _SEQUENCES_AT_ONCE], width)
 

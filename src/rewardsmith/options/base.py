@@ -160,7 +160,7 @@ class ComputeOptions:
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """The precision of matrix products. auto is bf16 on a GPU that has it, and otherwise fp32."""
     micro_tokens: Count | None = None
-    """Tokens in one training pass (512 on a CPU, else 8,192), and a quarter of the most in a
+    """Tokens in one training pass (1,024 on a CPU, else 8,192), and a quarter of the most in a
     scoring pass. Bounds memory; changes no result."""
     trust_remote_code: bool = False
     """Let a model's repository run its own code."""

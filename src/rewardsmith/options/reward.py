@@ -61,8 +61,8 @@ class RewardTrainOptions(ReadOptions, RunOptions):
     aggregate: Aggregate = "mean"
     """How an ensemble combines its members' scores."""
     trunk_cache: NonNegative = 4.0
-    """With --train-layers and several epochs or members: the most memory, in GB, for keeping the
-    frozen blocks' output, so that they run only once."""
+    """With --train-layers: the most memory, in GB, for the frozen blocks' output, which spares
+    running them again for each evaluation, epoch and member."""
     eval_every: Natural | None = None
     """Steps between evaluations (default: up to ten in a run). With 0, only at the end."""
     patience: Count | None = None

@@ -128,9 +128,9 @@ def _memory(trainer: PolicyTrainer) -> tuple[float, float]:
     optimisers = trainer.learner.optimisers.values()
     trained = [sum(own_part(w).nbytes for w in each.weights.values()) for each in optimisers]
     blocks = 2 if options.activation_checkpointing else _tuned_blocks(backbone)
-    # A block keeps about 24 hidden-sized vectors for each token; a chunk of logits, three copies.
-    per_token = blocks * 24 * config.hidden_size * (2 if compute.bf16 else 4)
-    per_token += 3 * 4 * min(config.vocab_size, 2**15)
+    # A block keeps about 20 hidden-sized vectors for each token, and the head one row of logits.
+    per_token = blocks * 20 * config.hidden_size * (2 if compute.bf16 else 4)
+    per_token += 4 * min(config.vocab_size, 2**16)
     updating = max(trained) + compute.micro_tokens * per_token
     # Sampling under sharding gathers a whole copy, at a time when there are no gradients.
     gathered = backbone.model.num_parameters() * (2 if compute.bf16 else 4) * compute.sharded

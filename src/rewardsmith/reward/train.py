@@ -96,10 +96,10 @@ class RewardRun:
         classifier = Classifier.for_training(
             options.model, self.encoder, self.folder.compute, options
         )
-        if options.epochs * options.ensemble > 1:
-            sequences = sequences_of([*self.data.train, *self.data.evaluation])
-            self._trunk_store.fill(classifier.backbone, sequences, options.trunk_cache)
-            classifier = replace(classifier, trunk_store=self._trunk_store)
+        # Held-out rows are always read again: for evaluation, debiasing and calibration.
+        reread = self.data.evaluation + self.data.train * (options.epochs * options.ensemble > 1)
+        self._trunk_store.fill(classifier.backbone, sequences_of(reread), options.trunk_cache)
+        classifier = replace(classifier, trunk_store=self._trunk_store)
         return RewardTrainer(classifier, self.data, options, member)
 
     def _fit(self, trainer: RewardTrainer) -> None:

@@ -38,7 +38,7 @@ class Compute:
         return cls(
             device=device,
             bf16=bf16,
-            micro_tokens=options.micro_tokens or (512 if on_cpu else 8192),
+            micro_tokens=options.micro_tokens or (1024 if on_cpu else 8192),
             kernel=team.lead(fastest_kernel) if on_cpu and not bf16 else "torch",
             trust_remote_code=options.trust_remote_code,
             team=team,
