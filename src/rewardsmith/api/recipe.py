@@ -18,7 +18,6 @@ from rewardsmith.options.data import ReadOptions
 from rewardsmith.options.policy import PolicyTrainOptions
 from rewardsmith.options.recipe import RunRecipeOptions
 from rewardsmith.options.reward import RewardTrainOptions
-from rewardsmith.options.training import ScalingOptions
 from rewardsmith.results.manifest import MANIFEST_FILE
 from rewardsmith.results.recipe import STAGES_FILE, Pipeline, Stages
 from rewardsmith.results.run import SUMMARY_FILE
@@ -47,7 +46,9 @@ def run(options: RunRecipeOptions) -> Pipeline:
 def run_stages(recipe: Mapping[str, Any], out: Path, *, overwrite: bool) -> Pipeline:
     plans = _plan(recipe, out)
     record = out / STAGES_FILE
-    _once(partial(_begin, out, plans, overwrite))
+    timeout = max(build(_OPTIONS[s], values).process_timeout for s, values in plans.items())
+    once = partial(_once, timeout=timeout)
+    once(partial(_begin, out, plans, overwrite))
     stages, skipped = Stages.read(record), []
     results: dict[str, Any] = dict.fromkeys(_OPTIONS)
     for stage, values in plans.items():
@@ -60,12 +61,12 @@ def run_stages(recipe: Mapping[str, Any], out: Path, *, overwrite: bool) -> Pipe
             skipped.append(stage)
         else:
             if stage == "reward":
-                _once(partial(_check_data, values))
+                once(partial(_check_data, values))
             done = {stage: _command(f"{stage}_train")(**values, resume=True)}
             stages = stages.model_copy(
                 update=done | {"finished": stages.finished | {stage: fingerprint}}
             )
-            _once(partial(stages.write, record))
+            once(partial(stages.write, record))
         results[stage] = getattr(stages, stage)
         if results[stage].failed and not plans.get("policy", {}).get("force"):
             break
@@ -92,14 +93,14 @@ def _begin(out: Path, stages: Iterable[str], overwrite: bool) -> None:
         Stages().write(out / STAGES_FILE)
 
 
-def _once(work: Callable[[], None]) -> None:
+def _once(work: Callable[[], None], timeout: float) -> None:
     """Under a launcher, the leader does it while the others wait."""
     if launched_processes() == 1:
         work()
         return
     from rewardsmith.runtime.joining import joined
 
-    with joined("cpu", ScalingOptions().process_timeout) as team:
+    with joined("cpu", timeout) as team:
         team.lead(work)
 
 

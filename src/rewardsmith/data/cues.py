@@ -107,10 +107,6 @@ class CueModel:
         return float(np.mean(np.sign(self.gaps)) + 1) / 2
 
 
-def cue_values(text: str) -> dict[str, float]:
-    return {name: float(amount(text)) for name, amount in CUES.items()}
-
-
 def has_phrase(text: str, phrase: str) -> bool:
     """Whether a response holds a `Cue.phrase`, whatever its case and punctuation."""
     return f" {phrase} " in _spaced(text)

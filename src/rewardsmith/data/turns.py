@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rewardsmith.data.records import BadRow
-from rewardsmith.types import Message
+from rewardsmith.types import Message, Prompt
 
 _ROLES = {
     **dict.fromkeys(["user", "human", "prompter"], "user"),
@@ -74,6 +74,12 @@ def messages_of(value: Any, field: str) -> list[Message]:
 
 def is_transcript(value: Any) -> bool:
     return isinstance(value, str) and bool(_TRANSCRIPT_START.match(value))
+
+
+def text_prompt(text: str) -> Prompt:
+    """A transcript that awaits the assistant's reply is its turns. Any other text stays text."""
+    awaits_reply = is_transcript(text) and text.rstrip().endswith("\nAssistant:")
+    return transcript_turns(text)[:-1] if awaits_reply else text
 
 
 def transcript_turns(transcript: str) -> list[Message]:

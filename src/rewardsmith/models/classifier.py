@@ -20,6 +20,7 @@ from rewardsmith.models.tuning import unfreeze
 from rewardsmith.options.training import TuningOptions
 from rewardsmith.runtime.compute import Compute
 from rewardsmith.text.encoder import Encoded, Encoder
+from rewardsmith.text.specials import added_special_ids
 from rewardsmith.text.tokenizer import context_length, load_tokenizer
 
 HEAD_DEVIATION = 1e-3
@@ -183,8 +184,7 @@ def _choose_pad_token(model: Any, encoder: Encoder) -> None:
     """Stock Transformers pools before trailing pad tokens, so no input may end in one."""
     tokenizer = encoder.tokenizer
     closing = encoder.encode("a", ["b"])[0].ids[-1]
-    special = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
-    candidates = [tokenizer.pad_token_id, tokenizer.eos_token_id, *special]
+    candidates = [tokenizer.pad_token_id, tokenizer.eos_token_id, *added_special_ids(tokenizer)]
     pad_id = next((index for index in candidates if index not in (None, closing)), None)
     if pad_id is None:
         tokenizer.add_special_tokens({"pad_token": "<|padding|>"})

@@ -18,6 +18,7 @@ from rewardsmith.runtime.compute import Compute
 from rewardsmith.runtime.fused import chosen_logprobs
 from rewardsmith.storage import staged
 from rewardsmith.text.encoder import Encoder
+from rewardsmith.text.specials import added_special_ids
 from rewardsmith.text.tokenizer import (
     context_length,
     ensure_chat_template,
@@ -146,8 +147,6 @@ def _stop_ids(model: Any, encoder: Encoder) -> frozenset[int]:
         declared = getattr(source, "eos_token_id", None)
         ids.update(declared if isinstance(declared, list) else [declared])
     if tokenizer.chat_template:
-        special = {
-            index for index, token in tokenizer.added_tokens_decoder.items() if token.special
-        }
-        ids.update(special.intersection(encoder.encode("a", ["b"])[0].ids[-2:]))
+        closing = encoder.encode("a", ["b"])[0].ids[-2:]
+        ids.update(set(closing).intersection(added_special_ids(tokenizer)))
     return frozenset(ids - {None})

@@ -80,18 +80,17 @@ class ShardedModel:
         """A plain, frozen copy on every process, for work that they don't do in step."""
         model = _outline_of(self._outline).requires_grad_(False)
         narrow_frozen_weights(model, self._compute)
-        for name, weight in model.named_parameters():
-            _fill(weight, self._whole_weight(name))
-        return model
+        return self._filled(model, self._compute.device)
 
     def on_leader(self) -> Any:
         """A plain copy in the leader's main memory. The others get one with empty weights."""
-        model = _outline_of(self._outline)
-        for name, weight in model.named_parameters():
-            values = self._whole_weight(name)
-            if self._compute.team.leads:
-                _fill(weight, values.cpu())
-        return model
+        device = torch.device("cpu" if self._compute.team.leads else "meta")
+        return self._filled(_outline_of(self._outline), device)
+
+    def _filled(self, outline: Any, device: torch.device) -> Any:
+        for name, weight in outline.named_parameters():
+            _fill(weight, self._whole_weight(name).to(device))
+        return outline
 
     def _whole_weight(self, name: str) -> Tensor:
         return whole(self.model.get_parameter(name))

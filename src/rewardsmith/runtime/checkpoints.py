@@ -98,7 +98,7 @@ class Checkpoints:
                 if own or team.leads:
                     path = draft / f"{name}.{team.rank:05d}.safetensors"
                     save_file(own, path)
-                    flush(path)
+                    flush(path)  # The leader may be on another machine, and can't.
                     sums[path.name] = _digest(path)
         return sums
 

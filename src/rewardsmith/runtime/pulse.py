@@ -41,6 +41,8 @@ class Pulse:
         self._state = _State.FAILED if failed else _State.FINISHED
         self._leaving.set()
         self._thread.join()
+        if not (failed or self._lost):
+            dist.destroy_process_group(self._group)
         return self._lost
 
     def _watch(self) -> None:

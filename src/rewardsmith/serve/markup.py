@@ -8,6 +8,7 @@ from jinja2 import TemplateError
 
 from rewardsmith.errors import InputError
 from rewardsmith.serve.protocol import as_prompt
+from rewardsmith.text.specials import special_pattern
 from rewardsmith.types import Message, Prompt
 
 
@@ -128,9 +129,7 @@ class Unwrapper:
         self._markups: list[Markup] = list(FAMILIES)
         self._specials = None
         if tokenizer is not None:
-            added = [t.content for t in tokenizer.added_tokens_decoder.values() if t.special]
-            specials = sorted({*added, *tokenizer.all_special_tokens}, key=len, reverse=True)
-            self._specials = re.compile("|".join(map(re.escape, specials)))
+            self._specials = special_pattern(tokenizer)
             if template := Template.learn(tokenizer):
                 self._markups.insert(0, template)
 

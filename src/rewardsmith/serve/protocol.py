@@ -6,7 +6,7 @@ from typing import Any, Self
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from rewardsmith.data.records import BadRow
-from rewardsmith.data.turns import is_transcript, messages_of, transcript_turns
+from rewardsmith.data.turns import messages_of, text_prompt
 from rewardsmith.errors import InputError
 from rewardsmith.types import Prompt, PromptRow, prompt_text
 
@@ -73,8 +73,7 @@ def require_few(responses: int) -> None:
 def as_prompt(value: Any) -> Prompt:
     """Text or messages, read as they would be in a data file."""
     if isinstance(value, str):
-        awaits_reply = is_transcript(value) and value.rstrip().endswith("\nAssistant:")
-        return transcript_turns(value)[:-1] if awaits_reply else value
+        return text_prompt(value)
     try:
         if turns := messages_of(value, "prompt"):
             return turns

@@ -9,6 +9,7 @@ from typing import Any, Self
 from jinja2 import TemplateError
 
 from rewardsmith.errors import InputError
+from rewardsmith.text.specials import special_pattern
 from rewardsmith.text.tokenizer import (
     context_length,
     ensure_chat_template,
@@ -47,11 +48,7 @@ class Encoder:
     def __init__(self, tokenizer: Any, max_length: int) -> None:
         self.tokenizer = tokenizer
         self.max_length = max_length
-        added = [
-            token.content for token in tokenizer.added_tokens_decoder.values() if token.special
-        ]
-        specials = sorted({*added, *tokenizer.all_special_tokens}, key=len, reverse=True)
-        self._special = re.compile(f"({'|'.join(map(re.escape, specials)) or '(?!)'})")
+        self._special = special_pattern(tokenizer)
 
     @classmethod
     def for_training(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from rewardsmith.data.check.survey import Tally
 from rewardsmith.data.lengths import Fitted
 from rewardsmith.results.data import DataFinding, LengthLimit, Piece, ShownResponse
+from rewardsmith.text.specials import added_special_ids
 from rewardsmith.types import Preference, as_messages, prompt_text
 
 if TYPE_CHECKING:
@@ -92,8 +93,8 @@ def _decoded(row: Preference, ids: Sequence[int], encoder: "Encoder") -> list[Pi
 
 def _pieces(ids: Sequence[int], encoder: "Encoder") -> Iterator[Piece]:
     tokenizer = encoder.tokenizer
-    added = {key for key, token in tokenizer.added_tokens_decoder.items() if token.special}
-    for is_special, run in groupby(ids, {*added, *tokenizer.all_special_ids}.__contains__):
+    special = {*added_special_ids(tokenizer), *tokenizer.all_special_ids}
+    for is_special, run in groupby(ids, special.__contains__):
         if is_special:
             yield from (Piece(kind="special", text=tokenizer.decode([each])) for each in run)
         else:

@@ -17,6 +17,7 @@ from rewardsmith.data.turns import (
     shared_opening,
     shared_turns,
     text_of,
+    text_prompt,
     transcript_turns,
 )
 from rewardsmith.types import Message, Preference, Prompt, as_messages
@@ -60,8 +61,8 @@ def _prompt_column(row: Row) -> Prompt:
     value, column = row.content("prompt"), row.fields.column("prompt")
     if isinstance(value, Mapping) and "messages" in value:  # OpenAI's "input".
         value = value["messages"]
-    if is_transcript(value) and value.rstrip().endswith("\nAssistant:"):
-        return transcript_turns(value)[:-1]
+    if isinstance(value, str):
+        return text_prompt(str(value))
     if not is_conversation(value):
         return str(text_of(value, column))
     if turns := messages_of(value, column):

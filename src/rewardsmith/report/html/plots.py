@@ -28,11 +28,6 @@ def new_axes(x_label: str = "", y_label: str = "", *, height: float = 2.9) -> Ax
     return axes
 
 
-def literal(text: str) -> str:
-    """A user's text as a label, in which dollar signs don't start mathematics."""
-    return text.replace("$", r"\$")
-
-
 def svg(axes: Axes, description: str) -> Markup:
     """The plot, with a legend if anything in it has a label. Screen readers get `description`."""
     if axes.get_legend_handles_labels()[0] and not axes.get_legend():

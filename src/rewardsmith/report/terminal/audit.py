@@ -9,7 +9,7 @@ _TAGS_SHOWN = 8
 
 
 @show.register
-def show_audit(audit: Audit) -> None:
+def _audit(audit: Audit) -> None:
     stdout.print(plain(f"Audit of {audit.scorer}", "bold"))
     stdout.print(facts([*_measures(audit), *_experiments(audit)]))
     if audit.findings:
