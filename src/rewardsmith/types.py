@@ -72,6 +72,13 @@ class Scores:
     disagreement: list[float | None] | None = None
     """The deviation across an ensemble's members."""
 
+    def within(self, span: slice) -> "Scores":
+        return Scores(
+            self.values[span],
+            {name: values[span] for name, values in self.parts.items()},
+            None if self.disagreement is None else self.disagreement[span],
+        )
+
 
 class Scorer(Protocol):
     def score(self, prompts: Sequence[PromptRow], responses: Sequence[str]) -> Scores:

@@ -49,13 +49,9 @@ def _score_rows(
     scores = scorer.score(prompts, [text for row in rows for text in row.responses])
     scored, start = [], 0
     for row in rows:
-        own = slice(start, start := start + len(row.responses))
+        own = scores.within(slice(start, start := start + len(row.responses)))
         scored.append(
-            ScoredRow(
-                scores=scores.values[own],
-                members={name: values[own] for name, values in scores.parts.items()} or None,
-                disagreement=scores.disagreement and scores.disagreement[own],
-            )
+            ScoredRow(scores=own.values, members=own.parts or None, disagreement=own.disagreement)
         )
     return scored
 

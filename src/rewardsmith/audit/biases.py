@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from rewardsmith.audit.gates import CUE_POINTS, ENOUGH_PAIRS, span
+from rewardsmith.audit.gates import CUE_POINTS, ENOUGH_PAIRS
 from rewardsmith.results.audit import Audit, BestOfN, Probe, Suite
-from rewardsmith.results.base import Finding
+from rewardsmith.results.base import Finding, span
 
 MAX_LENGTH_CORRELATION = 0.20
 _NOTABLE_CHANGE = 0.25

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from rewardsmith.audit.measures import SAME_LENGTH
 from rewardsmith.audit.shortcuts import ENDING
-from rewardsmith.results.audit import Audit, CueEffect, Interval
-from rewardsmith.results.base import Finding
+from rewardsmith.results.audit import Audit, CueEffect
+from rewardsmith.results.base import Finding, span
 
 ENOUGH_PAIRS = 200
 MAX_OVERLAP = 0.20
@@ -31,10 +31,6 @@ def gate_findings(audit: Audit) -> Iterator[Finding]:
             "are too wide to pass or fail a scorer.",
             remedy=f"Audit on {ENOUGH_PAIRS} or more held-out pairs.",
         )
-
-
-def span(interval: Interval) -> str:
-    return f"{interval[0]:.3f} to {interval[1]:.3f}"
 
 
 def _overlap(audit: Audit) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from rewardsmith.export.source import Source
-from rewardsmith.results.base import Finding
+from rewardsmith.results.base import Finding, span
 
 CARD_FILE = "README.md"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -45,4 +45,4 @@ def _as_text(text: str) -> str:
 def _figure(value: float | None, interval: tuple[float, float] | None = None) -> str:
     if value is None:
         return "not measured"
-    return f"{value:.3f}" + (f" ({interval[0]:.3f} to {interval[1]:.3f})" if interval else "")
+    return f"{value:.3f}" + (f" ({span(interval)})" if interval else "")

@@ -15,6 +15,7 @@ from rewardsmith.text.encoder import Encoded
 
 log = logging.getLogger(__name__)
 _SEQUENCES_AT_ONCE = 128
+_CHUNKS_BETWEEN_REPORTS = 4
 _BYTES_A_VALUE = 4
 
 
@@ -44,7 +45,9 @@ class TrunkStore:
         log.info(
             "Keeping the frozen blocks' output for %d responses: %.1f GB.", len(sequences), needed
         )
-        for start in range(0, len(sequences), _SEQUENCES_AT_ONCE):
+        for chunk, start in enumerate(range(0, len(sequences), _SEQUENCES_AT_ONCE)):
+            if chunk and chunk % _CHUNKS_BETWEEN_REPORTS == 0:
+                log.info("Ran the frozen blocks on %d of %d responses.", start, len(sequences))
             self._add(backbone, sequences[start : start + _SEQUENCES_AT_ONCE], width)
 
     def supply(self, backbone: Backbone, batch: PackedBatch, sequences: Sequence[Encoded]) -> None:

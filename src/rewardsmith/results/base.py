@@ -52,6 +52,10 @@ class Finding(Record):
     remedy: str = ""
 
 
+def span(interval: tuple[float, float], spec: str = ".3f") -> str:
+    return " to ".join(format(end, spec) for end in interval)
+
+
 def verdict_of(findings: Iterable[Finding]) -> Verdict:
     severities = {finding.severity for finding in findings}
     return "fail" if "fail" in severities else "warn" if "warn" in severities else "pass"

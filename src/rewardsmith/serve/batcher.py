@@ -110,7 +110,7 @@ class Batcher:
             self._responses += len(scores.values)
         start = 0
         for job in batch:
-            self._finish(job, _part(scores, slice(start, start + len(job.responses))))
+            self._finish(job, scores.within(slice(start, start + len(job.responses))))
             start += len(job.responses)
 
     def _finish(self, job: Job, outcome: Scores | BaseException) -> None:
@@ -129,11 +129,3 @@ def _score(batch: list[Job]) -> Scores:
     responses = [text for job in batch for text in job.responses]
     prompts = [row for job in batch for row in job.prompts]
     return batch[0].scorer.score(prompts, responses) if responses else Scores([])
-
-
-def _part(scores: Scores, span: slice) -> Scores:
-    return Scores(
-        scores.values[span],
-        {name: values[span] for name, values in scores.parts.items()},
-        None if scores.disagreement is None else scores.disagreement[span],
-    )

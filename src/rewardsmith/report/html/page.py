@@ -9,6 +9,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from rewardsmith.results.base import span
 from rewardsmith.storage import write_text
 
 
@@ -27,7 +28,7 @@ def _number(value: float | None, spec: str = ".3f") -> str:
 
 
 def _span(interval: tuple[float, float] | None, spec: str = ".3f") -> str:
-    return " to ".join(format(end, spec) for end in interval) if interval else _number(None)
+    return span(interval, spec) if interval else _number(None)
 
 
 @functools.cache

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from rewardsmith.report.terminal.console import STYLES, facts, findings_view, plain, show, stdout
 from rewardsmith.results.audit import Audit, BestOfN, Interval, Slice
+from rewardsmith.results.base import span
 
 _TAGS_SHOWN = 8
 
@@ -64,7 +65,7 @@ def _picks(preview: BestOfN) -> Iterator[tuple[str, str]]:
 
 
 def _rate(value: float | None, interval: Interval | None) -> str:
-    return f"{value:.3f} ({interval[0]:.3f} to {interval[1]:.3f})" if interval else "not measurable"
+    return f"{value:.3f} ({span(interval)})" if interval else "not measurable"
 
 
 def _slices(parts: Iterable[Slice]) -> str:

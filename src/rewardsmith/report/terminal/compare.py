@@ -1,6 +1,7 @@
 """The terminal view of `policy compare`."""
 
 from rewardsmith.report.terminal.console import facts, findings_view, plain, show, stdout
+from rewardsmith.results.base import span
 from rewardsmith.results.compare import Comparison, Tally
 
 
@@ -16,7 +17,7 @@ def tally_facts(count: Tally) -> list[tuple[str, str]]:
 
 
 def _rate(value: float | None, interval: tuple[float, float] | None) -> str:
-    return f"{value:.2f} (95%: {interval[0]:.2f} to {interval[1]:.2f})" if interval else ""
+    return f"{value:.2f} (95%: {span(interval, '.2f')})" if interval else ""
 
 
 @show.register
