@@ -43,7 +43,7 @@ class TrunkStore:
         if not self._has_plain_output(backbone, sequences[0]):
             return
         log.info(
-            "Keeping the frozen blocks' output for %d responses: %.1f GB.", len(sequences), needed
+            "Keeping the frozen blocks' output for %d responses: %.2g GB.", len(sequences), needed
         )
         for chunk, start in enumerate(range(0, len(sequences), _SEQUENCES_AT_ONCE)):
             if chunk and chunk % _CHUNKS_BETWEEN_REPORTS == 0:

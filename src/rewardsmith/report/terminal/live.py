@@ -10,6 +10,7 @@ from typing import Any
 
 from rich.console import Group
 from rich.live import Live
+from rich.padding import Padding
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
@@ -58,7 +59,7 @@ def _progress(labels: Mapping[str, str], shown: bool) -> Iterator[OnStep]:
         left = timedelta(seconds=round((total - metrics.step) * sum(durations) / len(durations)))
         heading = f"step {metrics.step}/{total}, {left} left"
         if stderr.is_terminal:
-            bar = ProgressBar(total, metrics.step, width=66)
+            bar = Padding(ProgressBar(total, metrics.step, width=66))  # A bare bar ends no line.
             live.update(Group(heading, bar, _curves(labels, histories)), refresh=True)
         elif (
             time.monotonic() - last_line > _SECONDS_BETWEEN_LINES
