@@ -66,7 +66,8 @@ def runs(tiny, tmp_path_factory):
 def test_reward_training_agrees(runs, mode, name):
     assert_same_run(runs / mode / name, runs / "alone" / name)
     by_rank = [line["pairs_by_rank"] for line in metrics_of(runs / mode / name)]
-    assert [sorted(counts) for counts in by_rank] == [[3, 4]] * 3 + [[0, 1]]
+    epochs = REWARD_RUNS[name][1].get("epochs", 1)
+    assert [sorted(counts) for counts in by_rank] == ([[3, 4]] * 3 + [[0, 1]]) * epochs
 
 
 @pytest.mark.parametrize("mode", MODES)
