@@ -6,25 +6,27 @@ PYTHONPATH=.venv-bench/trl-current python benchmarks/reward_quality.py RUN EVAL_
 import argparse
 from pathlib import Path
 
+import torch
 from datasets import Dataset
 from transformers import AutoModelForSequenceClassification
 from trl import RewardConfig, RewardTrainer
 
 import rewardsmith
 from rewardsmith.data.read import read_preferences
+from rewardsmith.models.tuning import unfreeze
 from rewardsmith.options.reward import RewardTrainOptions
+from rewardsmith.report.records import read_run
 from rewardsmith.reward.examples import prepare
 from rewardsmith.runtime.run_folder import read_config
 from rewardsmith.text.encoder import Encoder
 
-MICRO_BATCH = 2
+MICRO_BATCH = 1  # Its fastest on a CPU.
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("run", "eval_file", "out"):
         parser.add_argument(name, type=Path)
-    parser.add_argument("--lr", type=float, default=5e-5, help="the rate that our run took")
     args = parser.parse_args()
     options = RewardTrainOptions(**read_config(args.run)["options"])
     encoder = Encoder.for_training(options.model, options.max_length)
@@ -35,7 +37,7 @@ def main() -> None:
     ]
     settings = RewardConfig(
         output_dir=str(args.out),
-        learning_rate=args.lr,
+        learning_rate=max(read_run(args.run).series("lr")[1]),
         lr_scheduler_type="cosine",
         warmup_steps=options.warmup,
         weight_decay=options.weight_decay,
@@ -49,13 +51,19 @@ def main() -> None:
         save_strategy="no",
         report_to="none",
     )
-    model = AutoModelForSequenceClassification.from_pretrained(options.model, num_labels=1)
+    model = AutoModelForSequenceClassification.from_pretrained(
+        options.model, num_labels=1, dtype=torch.float32
+    )
+    model.base_model.requires_grad_(False)
+    unfreeze(model, options)
     trainer = RewardTrainer(
         model, settings, train_dataset=Dataset.from_list(pairs), processing_class=encoder.tokenizer
     )
     trainer.train()
     trainer.save_model()
-    audit = rewardsmith.reward_audit(args.out, data=args.eval_file, out=args.out / "audit")
+    audit = rewardsmith.reward_audit(
+        args.out, data=args.eval_file, out=args.out / "audit", probes=0
+    )
     print(
         f"TRL on {len(pairs)} pairs: accuracy {audit.accuracy:.3f}, length-balanced "
         f"{audit.length_balanced_accuracy:.3f}, length correlation {audit.length_correlation:.2f}"
