@@ -1,4 +1,4 @@
-"""Keeps freed memory in the process, where the next micro-batch can use it again."""
+"""Lets each micro-batch use the last one's memory again, so that a process stays one size."""
 
 import ctypes
 import os
@@ -6,6 +6,7 @@ import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_KEPT, _LARGEST_KEPT_WHEN_SHARDED = 32 * 2**20, 2**18
+_COMPILED_SHAPES_KEPT = 64
 
 
 def keep_freed_memory(*, sharded: bool) -> None:
@@ -19,3 +20,13 @@ def keep_freed_memory(*, sharded: bool) -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_WHEN_SHARDED if sharded else _LARGEST_KEPT)
+
+
+def forget_old_shapes() -> None:
+    """Shrink oneDNN's cache and torch's own above it, which read these settings at first use.
+
+    Each keeps a kernel for 1,024 shapes. A packed row's length seldom comes again, so they only
+    fill up, scattered through the heap, until the process is a gigabyte larger.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(_COMPILED_SHAPES_KEPT))

@@ -7,7 +7,7 @@ import torch
 
 from rewardsmith.errors import InputError
 from rewardsmith.options.base import ComputeOptions
-from rewardsmith.runtime.allocator import keep_freed_memory
+from rewardsmith.runtime.allocator import forget_old_shapes, keep_freed_memory
 from rewardsmith.runtime.kernels import Kernel, fastest_kernel
 from rewardsmith.runtime.team import ALONE, Team
 
@@ -32,6 +32,7 @@ class Compute:
         on_cpu, sharded = device.type == "cpu", shard and team.size > 1
         if on_cpu:
             keep_freed_memory(sharded=sharded)
+            forget_old_shapes()
         # Not on a CPU, even a fast one: there a score would depend on its batch, for little gain.
         fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         bf16 = fast if options.precision == "auto" else options.precision == "bf16"
