@@ -1,4 +1,4 @@
-"""Trains TRL's RewardTrainer on the model, pairs and settings of one of our runs, and audits it.
+"""Trains TRL's RewardTrainer on the model, pairs and settings of one of our runs, and audits both.
 
 PYTHONPATH=.venv-bench/trl-current python benchmarks/reward_quality.py RUN EVAL_FILE OUT
 """
@@ -61,13 +61,18 @@ def main() -> None:
     )
     trainer.train()
     trainer.save_model()
-    audit = rewardsmith.reward_audit(
-        args.out, data=args.eval_file, out=args.out / "audit", probes=0
-    )
-    print(
-        f"TRL on {len(pairs)} pairs: accuracy {audit.accuracy:.3f}, length-balanced "
-        f"{audit.length_balanced_accuracy:.3f}, length correlation {audit.length_correlation:.2f}"
-    )
+    print(f"Each trained on {len(pairs)} pairs.")
+    for side, folder in {"rewardsmith": args.run, "trl": args.out}.items():
+        # TRL's folder doesn't record its prompts: naming them leaves out the same pairs for both.
+        audit = rewardsmith.reward_audit(
+            folder, data=args.eval_file, training_data=options.data, out=args.out / side, probes=0
+        )
+        low, high = audit.accuracy_ci
+        print(
+            f"{side} on {audit.pairs} pairs: accuracy {audit.accuracy:.3f} ({low:.3f} to "
+            f"{high:.3f}), length-balanced {audit.length_balanced_accuracy:.3f}, "
+            f"length correlation {audit.length_correlation:.2f}"
+        )
 
 
 if __name__ == "__main__":
