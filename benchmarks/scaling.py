@@ -46,6 +46,7 @@ def arguments(job: str, batch: int, data: Path, scratch: Path) -> list[str]:
 def measure(command: list[str], out: Path) -> tuple[float, list[float]]:
     """The median step's seconds, and each process's peak memory, in bytes, while steps ran."""
     common = [f"--model={MODEL}", f"--out={out}", "--eval-every=0", "--device=cpu"]
+    common.append("--micro-tokens=512")  # What the arithmetic in docs/scaling.md assumes.
     process = subprocess.Popen(
         [sys.executable, "-m", "rewardsmith", *command, *common],
         env=os.environ | {"OMP_NUM_THREADS": "1"},
