@@ -1,7 +1,7 @@
 """Costs that must stay linear in length, on a two-layer model with random weights.
 
 python benchmarks/long_inputs.py pair    # Peak memory for one long pair, beside stock Transformers
-python benchmarks/long_inputs.py stop    # Sampling time with and without a stop string
+python benchmarks/long_inputs.py stop    # The share of sampling time that a stop string takes
 python benchmarks/long_inputs.py million --data FILE    # Main memory, to the 20th step
 """
 
@@ -15,7 +15,6 @@ import tempfile
 import time
 from itertools import cycle, islice
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
@@ -68,22 +67,28 @@ def pair(folder: str, tokens: int) -> None:
 def stop(folder: str, tokens: int) -> None:
     from dataclasses import replace
 
+    from rewardsmith.models.generation import SamplingParams
     from rewardsmith.options.sampling import SamplingOptions
     from rewardsmith.types import PromptRow
     from rewardsmith.workers.pool import WorkerPool
     from rewardsmith.workers.sampler import Sampler, load_sampler
 
-    rows, options = [PromptRow("Count.")], SamplingOptions(max_new_tokens=tokens)
+    rows, options = [PromptRow("Count.")], SamplingOptions(max_new_tokens=tokens, stop="</answer>")
     policy = load_sampler(folder, rows, options, WorkerPool.start()).policy
     endless = policy.derive(lambda model: replace(model, stop_ids=frozenset()))
-    seconds: dict[tuple[str, ...], list[float]] = {(): [], ("</answer>",): []}
-    for _ in range(3):
-        for stops, times in seconds.items():
-            start = time.perf_counter()
-            Sampler.of(endless, replace(options, stop=stops)).sample(rows, [0])
-            times.append(time.perf_counter() - start)
-    for stops, times in seconds.items():
-        print(f"stop {stops}: {median(times):.1f} s ({min(times):.1f} to {max(times):.1f})")
+    check, checks = SamplingParams.completes_a_stop, []
+
+    def timed_check(*args: Any) -> bool:
+        start = time.perf_counter()
+        found = check(*args)
+        checks.append(time.perf_counter() - start)
+        return found
+
+    SamplingParams.completes_a_stop = timed_check
+    start = time.perf_counter()
+    Sampler.of(endless, options).sample(rows, [0])
+    seconds = time.perf_counter() - start
+    print(f"{len(checks)} checks took {sum(checks):.1f} s of {seconds:.1f} s")
 
 
 def million(folder: str, data: str, pairs: int = 10**6) -> None:

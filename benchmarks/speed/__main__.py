@@ -17,8 +17,6 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from ablations import ABLATIONS
-
 HERE = Path(__file__).parent
 # For each job, the peer's micro-batches to try. A negative one is packed without padding.
 SETTINGS = {
@@ -50,13 +48,10 @@ class Bench:
         # Not in this process, whose memory a child would otherwise start its count from.
         self._run([HERE / "prepare.py", job, data, self.folder, self.steps], {})
 
-    def measure(
-        self, side: str, job: str, setting: int | None, seed: int, without: str | None = None
-    ) -> dict[str, Any]:
+    def measure(self, side: str, job: str, setting: int | None, seed: int) -> dict[str, Any]:
         shutil.rmtree(self.folder / "out", ignore_errors=True)
         arguments = [HERE / f"{side}.py", job, self.folder, "--steps", self.steps, "--seed", seed]
         arguments += ["--device", self.device, *[f"--setting={setting}"] * bool(setting)]
-        arguments += [f"--without={without}"] * bool(without)
         trl = self.peers / ("trl-ppo" if job == "ppo" else "trl-current")
         process = self._run(arguments, {"PYTHONPATH": str(trl), **MALLOC} if side == "peer" else {})
         figures = json.loads((self.folder / "figures.json").read_text()) | process
@@ -69,7 +64,7 @@ class Bench:
         else:
             figures["step"] = median(figures["seconds"])
         with (self.folder / "measurements.jsonl").open("a") as file:
-            what = {"job": job, "side": side, "setting": without or setting}
+            what = {"job": job, "side": side, "setting": setting}
             print(json.dumps(what | figures), file=file)
         return figures
 
@@ -89,7 +84,7 @@ class Bench:
         return {"process": time.perf_counter() - start, "bytes": peak}
 
 
-def report(job: str, runs: dict[tuple[str, int | str | None], list[dict[str, Any]]]) -> None:
+def report(job: str, runs: dict[tuple[str, int | None], list[dict[str, Any]]]) -> None:
     for (side, setting), rounds in runs.items():
         step, process = (median(run[key] for run in rounds) for key in ("step", "process"))
         memory = median(run.get("device_bytes", run["bytes"]) for run in rounds) / 1e9
@@ -126,7 +121,6 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--ours-only", action="store_true")
     parser.add_argument("--settings", type=int, nargs="+", help="only these of TRL's")
-    parser.add_argument("--ablate", action="store_true", help="also ours without each speed-up")
     parser.add_argument("--peers", type=Path, default=Path(".venv-bench"))
     parser.add_argument("--folder", type=Path, default=Path("runs/bench"))
     args = parser.parse_args()
@@ -140,9 +134,6 @@ def main() -> None:
         runs = defaultdict(list)
         for seed in range(args.rounds):
             runs["ours", None].append(bench.measure("ours", job, None, seed))
-            for without in ABLATIONS if args.ablate else ():
-                figures = bench.measure("ours", job, None, seed, without)
-                runs["ours", f"without {without}"].append(figures)
             for setting in SETTINGS[job]:
                 if args.settings and setting not in args.settings:
                     continue

@@ -1,6 +1,5 @@
-"""Ways to take one speed-up out of rewardsmith, for `make bench ARGS=--ablate`."""
+"""Ways to take one speed-up out of rewardsmith, for ablate.py."""
 
-import math
 from pkgutil import resolve_name
 from typing import Any
 
@@ -21,7 +20,6 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     },
     "fused blocks": {"runtime.cpu.install.can_fuse": lambda layer: False},
     "choice of matrix kernel": {"runtime.compute.fastest_kernel": lambda: "torch"},
-    "sparse embedding gradients": {"runtime.cpu.install._MIN_SPARSE_EMBEDDING_SIZE": math.inf},
     "allocator settings": {"runtime.compute.reuse_freed_memory": lambda **_: None},
 }
 

@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ablations import ABLATIONS, take_out
-
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_LENGTH = 1024
 PAIRS_PER_STEP = 16
@@ -30,10 +28,7 @@ def serve_one(jobs: Mapping[str, Callable[[argparse.Namespace], dict[str, Any]]]
     parser.add_argument("--device")
     parser.add_argument("--setting", type=int, help="TRL's micro-batch")
     parser.add_argument("--seed", type=int)
-    parser.add_argument("--without", choices=ABLATIONS)
     args = parser.parse_args()
-    if args.without:
-        take_out(args.without)
     args.work = json.loads((args.folder / f"{args.job}.json").read_text())
     args.out = args.folder / "out"
     figures = jobs[args.job](args)

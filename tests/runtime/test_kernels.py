@@ -46,7 +46,6 @@ def test_a_run_is_the_same_when_every_layer_counts_as_large(
     rewardsmith.policy_train(out=tmp_path / "stock", cpu_kernels=False, **options)
     monkeypatch.setattr("rewardsmith.runtime.compute.fastest_kernel", lambda: kernel)
     monkeypatch.setattr(install, "_MIN_LINEAR_SIZE", 64)
-    monkeypatch.setattr(install, "_MIN_SPARSE_EMBEDDING_SIZE", 64)
     rewardsmith.policy_train(out=tmp_path / "fast", **options)
     assert_same_run(tmp_path / "fast", tmp_path / "stock", ["final"])
 

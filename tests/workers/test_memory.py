@@ -96,3 +96,21 @@ def test_the_estimate_of_activations_is_within_15_percent(tmp_path, settings, in
 
     measured = (kept_bytes(5) - kept_bytes(1)) / 800
     assert activation_bytes(backbone) == pytest.approx(measured, rel=0.15)
+
+
+def test_the_estimate_counts_a_whole_response_that_is_longer_than_the_budget(
+    tiny, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(memory, "held_and_free", lambda device: (0, 10**12))
+    estimates = []
+
+    def record(*args):
+        estimates.append(memory.estimate_memory(*args)[0])
+        return 0, 0
+
+    monkeypatch.setattr("rewardsmith.policy.preflight.estimate_memory", record)
+    options = {"model": tiny("llama"), "reward": scorer("length"), "prompts": toy_prompts(4)}
+    options |= {"steps": 1, "batch_size": 8, "minibatches": 1, "max_new_tokens": 100}
+    for budget in (20, 100, 400):
+        rewardsmith.policy_train(**options, train_tokens=budget, out=tmp_path / str(budget))
+    assert estimates[0] == estimates[1] < estimates[2]

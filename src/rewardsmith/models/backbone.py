@@ -48,7 +48,7 @@ class Backbone:
         if compute.bf16:
             narrow_frozen_weights(model)
         if compute.cpu_kernel:
-            install_cpu_kernels(model, compute.cpu_kernel, distributed=compute.reduces_gradients)
+            install_cpu_kernels(model, compute.cpu_kernel)
         for block in _trunk_of(model, trunk_depth):
             add_mixin(block, Skippable)
         for block in blocks_of(model)[trunk_depth:] if checkpointing else ():

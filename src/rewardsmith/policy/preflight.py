@@ -68,6 +68,7 @@ def _tokens_at_once(trainer: PolicyTrainer, samples: list[Sample]) -> Tokens:
         sampled=0 if options.uses_vllm else rows * (prompt + response),
         trained=rows * trained / options.minibatches,
         labelled=response / trained,
+        longest=prompt + response,
     )
 
 

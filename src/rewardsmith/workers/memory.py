@@ -46,6 +46,11 @@ class Tokens(NamedTuple):
     trained: float
     labelled: float
     """The share of the trained ones that need logits."""
+    longest: float
+    """A sequence is never split, so one pass has at least this many."""
+
+
+_ANY_NUMBER = Tokens(sampled=0, trained=math.inf, labelled=1, longest=0)
 
 
 def estimate_memory(
@@ -59,7 +64,7 @@ def estimate_memory(
     weights = sum(full_shape(weight).numel() for weight in backbone.model.parameters())
     copy = weights * (2 if compute.bf16 else 4) * compute.sharded or bf16_copy_bytes(backbone)
     cache = kv_bytes(backbone) * min(tokens.sampled, compute.budgets.kv_cache_tokens)
-    peak = max(copy + cache if cache else 0, _pass_bytes(runners, tokens.trained, tokens.labelled))
+    peak = max(copy + cache if cache else 0, _pass_bytes(runners, tokens))
     return held + _optimizer_bytes(runners) + peak, held + free
 
 
@@ -70,17 +75,15 @@ def _optimizer_bytes(runners: Sequence[ModelRunner]) -> int:
     return copies * sum(map(_trained_bytes, runners))
 
 
-def _pass_bytes(
-    runners: Sequence[ModelRunner], most: float = math.inf, labelled: float = 1
-) -> float:
+def _pass_bytes(runners: Sequence[ModelRunner], run: Tokens = _ANY_NUMBER) -> float:
     """Gradients, activations, logits and bf16 weights, which only one model has at a time."""
 
     def of(runner: ModelRunner) -> float:
         backbone = runner.backbone
         compute, vocabulary = backbone.compute, backbone.text_config.vocab_size
-        tokens, logits = min(most, compute.budgets.train_tokens), 0.0
+        tokens, logits = max(run.longest, min(run.trained, compute.budgets.train_tokens)), 0.0
         if isinstance(runner.model, LanguageModel):
-            logits = min(tokens * labelled * vocabulary, compute.budgets.logit_chunk_size)
+            logits = min(tokens * run.labelled * vocabulary, compute.budgets.logit_chunk_size)
         copies = 0 if compute.sharded else bf16_copy_bytes(backbone)
         kept = tokens * activation_bytes(backbone) + logits * (6 if compute.bf16 else 4) + copies
         return _trained_bytes(runner) + kept

@@ -53,12 +53,7 @@ class Optimizer:
 
     def step(self, lr_factor: float) -> float:
         """Apply and clear the gradients. Returns their norm before clipping."""
-        gradients = []
-        for weight in self.parameters.values():
-            if weight.grad is not None:
-                if weight.grad.is_sparse:  # An embedding's may be, and fused AdamW needs it dense.
-                    weight.grad = weight.grad.to_dense()
-                gradients.append(weight.grad)
+        gradients = [weight.grad for weight in self.parameters.values() if weight.grad is not None]
         replicated = [gradient for gradient in gradients if not is_sharded(gradient)]
         sharded = [local_tensor(gradient) for gradient in gradients if is_sharded(gradient)]
         squares = self._group.all_gather(_norm(sharded) ** 2) if sharded else []

@@ -12,15 +12,12 @@ from rewardsmith.runtime.mixins import add_mixin
 
 # For a smaller weight, the overhead of calling oneDNN outweighs its speed.
 _MIN_LINEAR_SIZE = 2**16
-_MIN_SPARSE_EMBEDDING_SIZE = 2**20
 
 
-def install_cpu_kernels(model: Any, kernel: Kernel, *, distributed: bool = False) -> None:
+def install_cpu_kernels(model: Any, kernel: Kernel) -> None:
     for layer in model.modules():
         if type(layer) in (nn.Linear, Conv1D) and layer.weight.numel() >= _MIN_LINEAR_SIZE:
             add_mixin(layer, FastMatmul)
             layer.kernel = kernel
-        elif type(layer) is nn.Embedding and layer.weight.numel() >= _MIN_SPARSE_EMBEDDING_SIZE:
-            layer.sparse = not distributed  # DDP and FSDP reduce dense gradients.
         elif can_fuse(layer):
             add_mixin(layer, Fused)
