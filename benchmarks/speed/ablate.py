@@ -88,7 +88,8 @@ def main() -> None:
     parser.add_argument("--without", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.train:
-        return train(args.train, args.data, args.without)
+        train(args.train, args.data, args.without)
+        return
     print("| Job | Without | Time of a step | Peak memory |\n|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         for job in args.jobs:
