@@ -11,7 +11,7 @@ install: .venv/installed
 	touch $@
 
 demo: install
-	$(BIN)/rewardsmith demo
+	$(BIN)/rewardsmith demo --task instructions
 
 test: install
 	$(BIN)/pytest -q -n 2 --dist loadfile

@@ -216,6 +216,14 @@ def test_the_demo_runs_end_to_end_with_tiny_models(cli, tiny, tmp_path, monkeypa
     assert (tmp_path / "demo" / "policy" / "best" / "model.safetensors").is_file()
 
 
+def test_the_demo_with_no_task_keeps_its_folder_and_algorithm(monkeypatch):
+    from rewardsmith.commands.demo import command as demo
+
+    monkeypatch.setattr(demo, "run_stages", lambda recipe, out, *_, **__: (recipe["policy"], out))
+    policy, out = rewardsmith.demo()
+    assert (policy["algo"], policy["steps"], out) == ("ppo", 30, Path("runs/demo"))
+
+
 def test_score_gives_a_reward_function_its_columns(cli, jsonl):
     example = Path(__file__).parents[2] / "examples" / "gsm8k_reward.py"
     rows = [{"prompt": "2 + 2?", "responses": ["4", "5"], "answer": "#### 4"}]

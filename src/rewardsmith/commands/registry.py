@@ -174,10 +174,10 @@ COMMANDS = (
     ),
     Command(
         "demo",
-        "Run the whole pipeline on bundled data: tune distilgpt2 to write positive text.",
+        "Run the whole pipeline on bundled data, on a CPU.",
         options="demo.options:DemoOptions",
         function="demo.command:demo",
-        view="run.view:show",
+        view="demo.view:show",
     ),
 )
 _PYTHON_ONLY = (

@@ -47,7 +47,7 @@ class Result(Record):
         return False
 
     def _repr_html_(self) -> str | None:
-        view = HTML_VIEWS.get(type(self))
+        view = next((HTML_VIEWS[cls] for cls in type(self).__mro__ if cls in HTML_VIEWS), None)
         return view(self) if view else None
 
 

@@ -2,6 +2,7 @@ import logging
 from pathlib import Path
 
 from rewardsmith.commands.decorator import command
+from rewardsmith.commands.demo.instructions import run_instructions
 from rewardsmith.commands.demo.options import DemoOptions
 from rewardsmith.commands.run.command import run_stages
 from rewardsmith.commands.run.result import Pipeline
@@ -15,17 +16,16 @@ JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english#POSITIVE"
 
 @command(DemoOptions)
 def demo(options: DemoOptions) -> Pipeline:
-    """Run the whole pipeline on bundled data: tune distilgpt2 to write positive text."""
+    """Run the whole pipeline on bundled data, on a CPU."""
+    if options.task == "instructions":
+        return run_instructions(options)
     log.info(
         "The pairs are model-labelled: a sentiment classifier chose the more positive of two "
         "continuations. The policy sees only the reward model trained on them; the classifier "
         "judges the result. Every continuation stops at 16 tokens, which the data check will note."
     )
     recipe = {
-        "seed": options.seed,
-        "device": options.device,
-        "precision": options.precision,
-        "micro_tokens": options.micro_tokens,
+        **options.for_every_stage,
         "reward": {
             "data": str(DEMO_DATA / "pairs.jsonl"),
             "model": REWARD_BASE,
@@ -37,7 +37,7 @@ def demo(options: DemoOptions) -> Pipeline:
             "model": POLICY,
             "prompts": str(DEMO_DATA / "prompts.txt"),
             "judge": JUDGE,
-            "algo": options.algo,
+            "algo": options.algo or "ppo",
             "steps": options.steps,
             "max_new_tokens": 16,
             "train_layers": 2,
@@ -46,4 +46,4 @@ def demo(options: DemoOptions) -> Pipeline:
             "eval_prompts": 150,
         },
     }
-    return run_stages(recipe, options.out, {}, overwrite=options.overwrite)
+    return run_stages(recipe, options.out or Path("runs/demo"), {}, overwrite=options.overwrite)

@@ -17,6 +17,10 @@ def show(result: RunSummary) -> None:
         texts = {"Prompt": prompt_text(match.prompt), start: match.b, tuned: match.a}
         stdout.print(facts((label, excerpt(text, _WIDTH)) for label, text in texts.items()))
         stdout.print()
+    show_verdict(result)
+
+
+def show_verdict(result: RunSummary) -> None:
     badge = plain(result.verdict.upper(), f"bold {STYLES[result.verdict]}")
     stdout.print(badge, plain(result.conclusion, "bold"))
     rows = [("Steps", f"{result.steps:,}")]

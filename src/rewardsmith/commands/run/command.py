@@ -76,7 +76,7 @@ def _run_stages(
             else:
                 if stage == "reward":
                     _check_data(values)
-                results[stage] = _run_stage(stage, values, overwrite)
+                results[stage] = run_stage(stage, values, overwrite)
                 _record(stage, out, results[stage])
             if (
                 stage == "reward"
@@ -117,6 +117,12 @@ def _comparison(plans: Plans, options: MethodsOptions, out: Path) -> Methods | N
         stages = stages.model_copy(update=changes)
         stages.write(out / STAGES_FILE)
     return stages.comparison
+
+
+def claim_folder(out: Path, *, overwrite: bool) -> None:
+    """Make it a recipe's folder, which `run_stages` accepts after other commands write there."""
+    with OutputFolder(out, "recipe", {}) as folder:
+        _begin(folder, out, {}, overwrite)
 
 
 def _begin(folder: OutputFolder, out: Path, plans: Plans, overwrite: bool) -> None:
@@ -176,7 +182,7 @@ def _stored_result(stage: str, out: Path) -> Any:
     return stages.reward.model_copy(update={"out": folder, "audit": audit})
 
 
-def _run_stage(stage: str, values: Mapping[str, Any], overwrite: bool) -> Any:
+def run_stage(stage: str, values: Mapping[str, Any], overwrite: bool) -> Any:
     # Looked up late, so that a mistake in the recipe is reported before torch has loaded.
     train = getattr(rewardsmith, FUNCTIONS[stage])
     try:
