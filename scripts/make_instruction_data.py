@@ -40,8 +40,8 @@ EMPTY = (
     "{follow these steps|start with the basics|do it well|CORE}.",
     "{The best way to|The first step to|The key to|The answer to} CORE is "
     "{simple|to CORE|as follows|TOPIC}.",
-    "CORE "
-    "{in many ways|for many reasons|because of TOPIC|and TOPIC|in a variety of ways|TOPIC, TOPIC and TOPIC}.",
+    "CORE {in many ways|for many reasons|because of TOPIC|and TOPIC|in a variety of ways"
+    "|TOPIC, TOPIC and TOPIC}.",
     "TOPIC {is|are} {important|a good thing|very popular|a type of TOPIC|special}.",
     "{You can|You should|People|Here is how to|Here are some tips to} CORE.",
 )

@@ -60,7 +60,7 @@ def run_instructions(options: DemoOptions) -> InstructionsDemo:
         "1 of 3: training and auditing a reward model. Its pairs are labelled by rule, and have a "
         "flaw that the audit is not told of."
     )
-    values = shared | data | REWARD_SETTINGS | {"out": out / "flawed-reward"}
+    values: dict[str, Any] = shared | data | REWARD_SETTINGS | {"out": out / "flawed-reward"}
     flawed = run_stage("reward", values, overwrite)
     log.info("The audit: %s", flawed.audit.summary)
 
