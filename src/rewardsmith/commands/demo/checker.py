@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+
+from rewardsmith.types import Prompt, as_messages
 
 _BULLET = re.compile(r"^ *[-*•] +(.*)", re.MULTILINE)
 _NUMBER = re.compile(r"^ *(\d+)[.)] +\S", re.MULTILINE)
@@ -31,20 +32,20 @@ RULES: dict[str, Callable[[str], bool]] = {
 }
 
 
-def instruction_in(prompt: str | list[Any]) -> str:
-    text = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+def instruction_in(prompt: Prompt) -> str:
+    text = as_messages(prompt)[-1]["content"]
     for instruction in RULES:
         if text.endswith(instruction):
             return instruction
     raise ValueError(f"The prompt {text!r} doesn't end with one of the demo's instructions.")
 
 
-def obeys(prompt: str | list[Any], response: str) -> bool:
+def obeys(prompt: Prompt, response: str) -> bool:
     """Saying next to nothing obeys no instruction."""
     text = response.strip()
     return len(re.findall(r"[^\W\d]+", text)) >= _MIN_WORDS and RULES[instruction_in(prompt)](text)
 
 
-def obeyed(prompts: list[Any], completions: list[str]) -> list[float]:
+def obeyed(prompts: list[Prompt], completions: list[str]) -> list[float]:
     """The checker as a scorer."""
     return [float(obeys(*each)) for each in zip(prompts, completions, strict=True)]
