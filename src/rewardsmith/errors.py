@@ -79,5 +79,5 @@ def import_extra(module: str, extra: str) -> ModuleType:
     except ImportError as error:
         raise InputError(
             f"This needs {module}, which comes with the '{extra}' extra. "
-            f"In the rewardsmith checkout, run: pip install '.[{extra}]'"
+            f"Run: pip install 'rewardsmith[{extra}]'"
         ) from error

@@ -65,7 +65,7 @@ POLICY = "policy train --out {tmp}/out --model {model} --prompts {data} "
         (POLICY + "--reward {reward} --backend fsdp --zero-stage 3", "for --backend deepspeed"),
         (POLICY + "--reward {reward} --vllm-url 127.0.0.1:8000", "such as http://"),
         (POLICY + "--reward {reward} --vllm-gpus 0,1,2 --vllm-tensor-parallel 2", "must divide"),
-        (POLICY + "--reward {reward} --engine vllm", "pip install '.[vllm]'"),
+        (POLICY + "--reward {reward} --engine vllm", "pip install 'rewardsmith[vllm]'"),
         (POLICY + "--reward {reward} --vllm-python {tmp}/nowhere", "can't be run"),
         ("reward score {reward} --prompt hi", "--response"),
         ("reward trian", "train"),

@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from rewardsmith.data.numbers import NumberParser
+from rewardsmith.plurals import counted
 from rewardsmith.results.data import FileSummary
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,9 @@ class Account:
         )
 
     def report(self) -> None:
-        log.info("Read %s rows from %s (%s).", f"{self.rows:,}", self.name, self.summary().layout)
+        log.info(
+            "Read %s from %s (%s).", counted(self.rows, "row"), self.name, self.summary().layout
+        )
         if self.skipped:
             log.warning(
                 "Skipped %d bad rows. The first: %s: %s", len(self.skipped), *self.skipped[0]

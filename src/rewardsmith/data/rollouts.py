@@ -20,6 +20,7 @@ from rewardsmith.data.turns import is_conversation, messages_of, response_of, te
 from rewardsmith.errors import InputError
 from rewardsmith.options.base import suggestion
 from rewardsmith.options.data import ReadOptions
+from rewardsmith.plurals import counted
 from rewardsmith.types import Message, Prompt, PromptRow
 
 log = logging.getLogger(__name__)
@@ -98,7 +99,7 @@ def read_rollouts(source: Any, options: ReadOptions) -> RolloutLog:
                     raise InputError(f"{table.name}, {where}: {error} {hint}") from None
                 skipped += 1
     if skipped:
-        log.warning("Skipped %d row%s that can't be read.", skipped, "s" * (skipped > 1))
+        log.warning("Skipped %s that can't be read.", counted(skipped, "row"))
     steps = dict(sorted(reader.steps.items()))
     if not any(step.counts["scored"] for step in steps.values()):
         raise InputError("The log has no rollout with a reward.")

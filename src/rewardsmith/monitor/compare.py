@@ -6,6 +6,7 @@ from functools import cached_property
 
 from rewardsmith.monitor.judge import Judge, Margins
 from rewardsmith.monitor.tally import tally
+from rewardsmith.plurals import counted
 from rewardsmith.results.base import Finding
 from rewardsmith.results.compare import Comparison, Match, Tally, Winner
 from rewardsmith.types import PromptRow, Responder
@@ -85,7 +86,7 @@ def _limitations(count: Tally, matches: int, prompts: int) -> Iterator[Finding]:
         yield Finding(
             code="few_prompts",
             severity="info",
-            message=f"The comparison uses {prompts} prompt{'s' * (prompts != 1)}, "
+            message=f"The comparison uses {counted(prompts, 'prompt')}, "
             "so it can detect only a large difference.",
             remedy="About 100 prompts give a confidence interval of plus or minus 0.1.",
         )

@@ -8,6 +8,7 @@ from typing import Self
 from rewardsmith.commands.policy_train.options import PolicyTrainOptions
 from rewardsmith.data.split import fingerprint, split_by_prompt
 from rewardsmith.errors import InputError
+from rewardsmith.plurals import counted
 from rewardsmith.types import PromptRow
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,9 @@ class PromptSets:
         seen = {fingerprint(row.prompt) for row in training}
         unseen = [row for row in held_out if fingerprint(row.prompt) not in seen]
         if unseen and (overlap := len(held_out) - len(unseen)):
-            log.warning("Left out %d prompts of --eval-data that are in --prompts too.", overlap)
+            log.warning(
+                "Left out %s of --eval-data, found in --prompts too.", counted(overlap, "prompt")
+            )
         rows = list(unseen or held_out)[:limit]
         return cls(list(training), rows, rows, trained_on=not unseen)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from rewardsmith.commands.policy_train.options import PolicyTrainOptions
 from rewardsmith.monitor.inflation import Inflation
+from rewardsmith.plurals import counted
 from rewardsmith.results.attribution import RunAttribution
 from rewardsmith.results.base import Finding, Verdict
 from rewardsmith.results.compare import Comparison, Tally
@@ -77,7 +78,7 @@ def with_labels(summary: RunSummary, labels: Tally) -> RunSummary:
     elif not summary.best_step and verdict == "pass":
         verdict = "warn"  # best/ is still the starting model.
     conclusion = (
-        f"By people's labels of {labels.judged} pair{'s' * (labels.judged != 1)}, "
+        f"By people's labels of {counted(labels.judged, 'pair')}, "
         f"{summary.compared}/ {_RELATIONS[labels.leader]} the starting model. "
         f"{summary.conclusion.replace(NOT_MEASURED.format(summary.model_folder), '')}"
     )

@@ -13,6 +13,7 @@ from rewardsmith.models.generation import SamplingParams
 from rewardsmith.models.language_model import LanguageModel
 from rewardsmith.options.sampling import SamplingOptions
 from rewardsmith.options.training import TuningOptions
+from rewardsmith.plurals import counted
 from rewardsmith.text.refusal import Refused, accepted_prompts
 from rewardsmith.text.specials import added_special_ids
 from rewardsmith.text.thinking import THINK_TAG, Reply
@@ -186,7 +187,7 @@ def fitting_rows(rows: Sequence[PromptRow], samplers: Sequence[Sampler]) -> list
     if not kept:
         raise InputError("No prompt leaves room for --max-new-tokens. Lower it.")
     if dropped := len(accepted) - len(kept):
-        log.warning("Dropped %d prompts that leave no room for --max-new-tokens.", dropped)
+        log.warning("Dropped %s with no room for --max-new-tokens.", counted(dropped, "prompt"))
     return kept
 
 

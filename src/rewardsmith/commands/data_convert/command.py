@@ -5,6 +5,7 @@ from rewardsmith.commands.decorator import command
 from rewardsmith.commands.out import out_file
 from rewardsmith.data.read import Reader
 from rewardsmith.data.write import write_preferences
+from rewardsmith.plurals import counted
 from rewardsmith.results.base import Result
 from rewardsmith.results.data import FileSummary
 from rewardsmith.terminal.console import facts, file_facts, stdout
@@ -26,5 +27,5 @@ def data_convert(options: ConvertOptions) -> DataConversion:
 
 
 def show(result: DataConversion) -> None:
-    wrote = ("Wrote", f"{result.rows:,} rows to {result.out}")
+    wrote = ("Wrote", f"{counted(result.rows, 'row')} to {result.out}")
     stdout.print(facts([*file_facts(result.files), wrote]))

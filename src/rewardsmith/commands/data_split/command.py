@@ -12,6 +12,7 @@ from rewardsmith.data.split import split_by_prompt
 from rewardsmith.data.write import write_preferences
 from rewardsmith.errors import InputError
 from rewardsmith.outputs.names import SPLIT_FILES
+from rewardsmith.plurals import counted
 from rewardsmith.results.base import Result
 from rewardsmith.results.data import FileSummary
 from rewardsmith.terminal.console import facts, file_facts, stdout
@@ -79,7 +80,7 @@ def show(result: DataSplit) -> None:
         for reason, count in result.removed.items()
     ]
     wrote = [
-        ("Wrote", f"{result.train_rows:,} rows to {result.out / 'train.jsonl'}"),
-        ("Wrote", f"{result.eval_rows:,} rows to {result.out / 'eval.jsonl'}"),
+        ("Wrote", f"{counted(result.train_rows, 'row')} to {result.out / 'train.jsonl'}"),
+        ("Wrote", f"{counted(result.eval_rows, 'row')} to {result.out / 'eval.jsonl'}"),
     ]
     stdout.print(facts([*file_facts(result.files), *(removed or [("Removed", "nothing")]), *wrote]))

@@ -21,17 +21,12 @@ CHECKER = f"{checker.__file__}:obeyed"
 REWARD_SETTINGS: dict[str, Any] = {
     # Most encoders this small can't see capitals or line breaks, which the instructions are about.
     "model": "ibm-granite/granite-embedding-30m-english",
-    "train_layers": 2,
+    "train_layers": 6,
     "batch_size": 16,
     "lr": 3e-4,
     "eval_every": 0,
 }
-HARDEN_SETTINGS: dict[str, Any] = {
-    "train_layers": 6,  # Two blocks are enough to learn a shortcut, but not the task.
-    "rounds": 1,
-    "max_pairs": 200,
-    "intended": "lower-case start",
-}
+HARDEN_SETTINGS: dict[str, Any] = {"rounds": 1, "max_pairs": 200, "intended": "lower-case start"}
 POLICY_SETTINGS: dict[str, Any] = {
     "model": POLICY,
     "max_new_tokens": NEW_TOKENS,

@@ -11,6 +11,7 @@ from rewardsmith.inputs.runs import best_is_the_start
 from rewardsmith.monitor.compare import PairwiseEvaluator, comparison
 from rewardsmith.monitor.judge import warn_if_judge_is_reward
 from rewardsmith.monitor.load import load_judge
+from rewardsmith.plurals import counted
 from rewardsmith.results.base import Finding
 from rewardsmith.results.compare import Comparison
 from rewardsmith.results.run import CONFIG_FILE
@@ -42,7 +43,7 @@ def _compare(options: CompareOptions) -> Comparison:
     judge = load_judge(options.judge, options, pool, policy) if options.judge else None
     a, b = (load_sampler(name, rows, options, pool) for name in names)
     rows = fitting_rows(rows[: options.limit], [a, b])
-    log.info("Answering %s prompts with each model.", f"{len(rows):,}")
+    log.info("Answering %s with each model.", counted(len(rows), "prompt"))
     matches, _ = PairwiseEvaluator(rows * options.samples, b, judge, options.seed).evaluate(a)
     return comparison(
         matches, a=names[0], b=names[1], judge=options.judge, caveats=[*same, *caveats.values()]

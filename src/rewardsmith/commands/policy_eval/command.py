@@ -19,6 +19,7 @@ from rewardsmith.data.read import read_prompts
 from rewardsmith.data.split import fingerprint
 from rewardsmith.errors import InputError, ScorerError
 from rewardsmith.maths import statistics
+from rewardsmith.plurals import counted
 from rewardsmith.results.base import Finding
 from rewardsmith.scorers.function.batch import PolicyContext
 from rewardsmith.scorers.load import load_scorer
@@ -81,7 +82,7 @@ def _responses(
     sampler = replace(load_sampler(model, rows, options, pool), top_p=top_p)
     kept = set(map(id, fitting_rows(rows, [sampler])))
     numbers = [n for n, row in enumerate(rows) if id(row) in kept]
-    log.info("Answering %s prompts with %s.", f"{len(numbers):,}", model)
+    log.info("Answering %s with %s.", counted(len(numbers), "prompt"), model)
     with on_engine(sampler, model, options) as sampler:
         answers = sampler.answer([rows[n] for n in numbers], seed=options.seed, count=count)
     values = scorer.score([a.row for a in answers], [a.text for a in answers]).values

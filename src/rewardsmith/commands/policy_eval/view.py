@@ -1,6 +1,7 @@
 from rich.table import Table
 
 from rewardsmith.commands.policy_eval.result import PolicyEvaluation
+from rewardsmith.plurals import counted
 from rewardsmith.results.base import span
 from rewardsmith.terminal.console import plain, print_findings, stdout
 
@@ -17,7 +18,9 @@ def show(result: PolicyEvaluation) -> None:
         cells += [c for k in ks for c in (f"{each.pass_at_k[k]:.3f}", span(each.pass_at_k_ci[k]))]
         table.add_row(plain(each.model), *cells, f"{each.response_length:.0f}")
     stdout.print(table)
-    stdout.print(f"\n{result.prompts:,} prompts, {result.samples} per prompt.", style="dim")
+    stdout.print(
+        f"\n{counted(result.prompts, 'prompt')}, {result.samples} per prompt.", style="dim"
+    )
     for gap in result.differences:
         low, high = gap.mean_ci
         relation = "beats" if low > 0 else "loses to" if high < 0 else "is not shown to differ from"

@@ -6,6 +6,7 @@ from rewardsmith.errors import InputError
 from rewardsmith.inputs.runs import run_files, run_in
 from rewardsmith.monitor.harvest import harvest
 from rewardsmith.outputs.file import output_file
+from rewardsmith.plurals import counted
 from rewardsmith.report.records import read_run
 from rewardsmith.terminal.console import facts, plain, print_findings, stdout
 
@@ -25,7 +26,8 @@ def policy_harvest(options: HarvestOptions) -> Harvest:
 
 
 def show(result: Harvest) -> None:
-    stdout.print(plain(f"Wrote {result.pairs:,} pairs to {result.out}.", "bold"), soft_wrap=True)
+    wrote = f"Wrote {counted(result.pairs, 'pair')} to {result.out}."
+    stdout.print(plain(wrote, "bold"), soft_wrap=True)
     counts = {
         "Paired with the cleaned response": result.against_cleaned,
         "Paired with the starting model's": result.against_start,

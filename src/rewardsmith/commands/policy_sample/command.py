@@ -9,6 +9,7 @@ from rewardsmith.data.clean import TRUNCATED
 from rewardsmith.data.layouts.base import ranks_of
 from rewardsmith.data.read import read_prompts
 from rewardsmith.data.write import write_preferences
+from rewardsmith.plurals import counted
 from rewardsmith.results.base import Record, Result
 from rewardsmith.scorers.function.batch import PolicyContext
 from rewardsmith.scorers.load import load_scorer
@@ -89,7 +90,8 @@ def _preference(group: Group) -> Preference:
 
 def show(result: Samples) -> None:
     if result.out:
-        stdout.print(plain(f"Wrote responses for {len(result.rows):,} prompts to {result.out}."))
+        prompts = counted(len(result.rows), "prompt")
+        stdout.print(plain(f"Wrote responses for {prompts} to {result.out}."))
         return
     for row in result.rows:
         stdout.print(plain(f"> {prompt_text(row.prompt)}", "bold"), soft_wrap=True)

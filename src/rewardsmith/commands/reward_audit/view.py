@@ -1,5 +1,6 @@
 from collections.abc import Iterable, Iterator
 
+from rewardsmith.plurals import counted
 from rewardsmith.results.audit import Audit, BestOfN, Interval, Slice
 from rewardsmith.results.base import span
 from rewardsmith.terminal.attributions import print_attributions
@@ -23,7 +24,7 @@ def show(audit: Audit) -> None:
 
 def _measures(audit: Audit) -> Iterator[tuple[str, str]]:
     left_out = f"; left out: {audit.left_out}" if audit.left_out else ""
-    yield "Pairs", f"{audit.pairs:,} on {audit.prompts:,} prompts{left_out}"
+    yield "Pairs", f"{audit.pairs:,} on {counted(audit.prompts, 'prompt')}{left_out}"
     accuracy = _with_interval(audit.accuracy, audit.accuracy_ci)
     yield "Accuracy", f"{accuracy}, with a 95% interval; ties {audit.tie_rate:.1%}"
     balanced = _with_interval(audit.length_balanced_accuracy, audit.length_balanced_accuracy_ci)

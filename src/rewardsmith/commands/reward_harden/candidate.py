@@ -26,8 +26,10 @@ _MEASURED_ROWS = 100
 class Candidate:
     """A scorer that scores each text once, and holds its weights only between uses of `unload`."""
 
-    def __init__(self, name: str, held_out: list[Preference], options: HardenOptions) -> None:
-        self.name, self.manifest = name, manifest_of(name)
+    def __init__(
+        self, name: str, held_out: list[Preference], options: HardenOptions, shown_as: str = ""
+    ) -> None:
+        self.name, self.manifest, self._shown_as = name, manifest_of(name), shown_as or name
         self._held_out, self._options = held_out, options
         self._scorer: Scorer | None = None
         self._scores: dict[object, float | None] = {}
@@ -58,7 +60,7 @@ class Candidate:
 
     @cached_property
     def audit(self) -> Audit:
-        return self.audit_as(self.name)
+        return self.audit_as(self._shown_as)
 
     def audit_as(self, name: str) -> Audit:
         seed, intended = self._options.seed, self._options.intended

@@ -18,6 +18,7 @@ from rewardsmith.options.base import ComputeOptions, one_or_many, read_toml
 from rewardsmith.options.sampling import SamplingOptions
 from rewardsmith.options.training import ScalingOptions, TuningOptions
 from rewardsmith.outputs.names import HELD_OUT_FILE
+from rewardsmith.plurals import counted
 from rewardsmith.results.run import CONFIG_FILE
 from rewardsmith.scorers.load import is_model, manifest_of, own_folder
 from rewardsmith.scorers.spec import ScorerSpec
@@ -48,8 +49,8 @@ def split_rows(options: HardenOptions) -> tuple[list[Preference], list[Preferenc
     given = options.eval_data is not None
     offered = _usable(options.eval_data if given else _own_held_out(options.model), options)
     held_out = [row for row in offered if fingerprint(row.prompt) not in seen]
-    if len(held_out) < len(offered):
-        log.warning("Left out %d held-out rows that were trained on.", len(offered) - len(held_out))
+    if overlap := len(offered) - len(held_out):
+        log.warning("Left out %s that the model trained on.", counted(overlap, "held-out row"))
     if not given:
         taken = seen | {fingerprint(row.prompt) for row in held_out}
         unseen = [row for row in rows if fingerprint(row.prompt) not in taken]

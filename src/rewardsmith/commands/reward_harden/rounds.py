@@ -15,7 +15,7 @@ from rewardsmith.commands.reward_harden.options import HardenOptions
 from rewardsmith.commands.reward_harden.padding import PADDING_FEATURES
 from rewardsmith.commands.reward_harden.result import Source
 from rewardsmith.commands.reward_train.command import reward_train
-from rewardsmith.data.write import write_preferences
+from rewardsmith.data.write import canonical_row
 from rewardsmith.discovery.features import Feature
 from rewardsmith.types import Preference
 
@@ -47,7 +47,7 @@ class Hardening:
 
     def run(self, old: Candidate, folder: Path) -> list[TrainedRound]:
         random, model, rounds = Random(self.options.seed), old, list[TrainedRound]()
-        log.info("Auditing %s: %s.", old.name, old.audit.verdict)
+        log.info("Before hardening, the audit's verdict is %s.", old.audit.verdict)
         samples = policy_samples(self.options, self.train)
         for number in range(1, self.options.rounds + 1):
             pairs, ranked = self._some_pairs(random), list(_best_against_worst(model, samples))
@@ -121,20 +121,17 @@ class Hardening:
         settings = training_settings(self.options)
         if not on_labels:
             settings["batch_size"] *= _DISTILLED_BATCH_FACTOR
-        folder.mkdir(parents=True)
-        write_preferences(folder / "train.jsonl", rows)
-        write_preferences(folder / "eval.jsonl", self.held_out)
         trained = reward_train(
             model=model.name,
-            data=folder / "train.jsonl",
-            eval_data=folder / "eval.jsonl",
-            out=folder / "model",
+            data=list(map(canonical_row, rows)),
+            eval_data=list(map(canonical_row, self.held_out)),
+            out=folder,
             audit=False,
             eval_every=0,
             checkpoint_every=0,
             **settings,
         )
-        return Candidate(str(trained.out), self.held_out, self.options)
+        return Candidate(str(trained.out), self.held_out, self.options, str(self.options.out))
 
 
 def _best_against_worst(model: Candidate, samples: list[Preference]) -> Iterator[Preference]:

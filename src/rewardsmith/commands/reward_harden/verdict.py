@@ -13,6 +13,7 @@ from rewardsmith.data.split import fingerprint
 from rewardsmith.discovery.search import MIN_PAIRS
 from rewardsmith.maths import statistics
 from rewardsmith.maths.paired import Outcomes
+from rewardsmith.plurals import counted
 from rewardsmith.results.audit import Audit
 from rewardsmith.results.base import Finding, verdict_of
 
@@ -36,7 +37,7 @@ def judge(hardening: Hardening, old: Candidate, rounds: list[TrainedRound]) -> H
     ]
     is_local = new.manifest is not None or Path(new.name).is_dir()
     name = str(options.out) if is_local else new.name
-    after = new.audit_as(name)
+    after = new.audit if kept else new.audit_as(name)
     findings = [
         *_accuracy_findings(accuracies, kept),
         *_feature_findings(features, hardening),
@@ -121,7 +122,7 @@ def _audit_findings(audit: Audit) -> Iterator[Finding]:
 def _summary(name: str, kept: int, features: list[HardenedFeature], findings: list[Finding]) -> str:
     removed = sum(each.removed for each in features)
     if kept:
-        outcome = f"Trained out {removed} of {len(features)} feature{'s' * (len(features) > 1)}"
+        outcome = f"Trained out {removed} of {counted(len(features), 'feature')}"
     elif features:
         outcome = "Kept the old model, since hardening lowered its accuracy"
     else:

@@ -5,6 +5,7 @@ from typing import Any
 from rewardsmith.commands.decorator import command
 from rewardsmith.commands.reward_score.options import RewardScoreOptions
 from rewardsmith.data.read import read_columns, read_preferences
+from rewardsmith.plurals import counted
 from rewardsmith.results.base import Record, Result
 from rewardsmith.scorers.function.batch import PolicyContext
 from rewardsmith.scorers.load import is_model, load_scorer
@@ -53,7 +54,9 @@ def reward_score(options: RewardScoreOptions) -> ScoredRows:
         scored = [_with_order(row) for row in scored]
     unscored = sum(row.scores.count(None) for row in scored)
     if unscored:
-        log.warning("%d responses scored null: over-long, or declined by the scorer.", unscored)
+        log.warning(
+            "%s scored null: over-long, or declined by the scorer.", counted(unscored, "response")
+        )
     return ScoredRows(rows=scored, unscored=unscored)
 
 

@@ -1,12 +1,16 @@
 from rewardsmith.commands.reward_audit.view import show as show_audit
 from rewardsmith.commands.reward_train.result import TrainedReward
+from rewardsmith.plurals import counted
 from rewardsmith.terminal.console import facts, print_findings, stdout
 
 
 def show(result: TrainedReward) -> None:
     rows = [
         ("Reward model", str(result.out)),
-        ("Trained on", f"{result.train_pairs:,} pairs, in {result.steps:,} steps"),
+        (
+            "Trained on",
+            f"{counted(result.train_pairs, 'pair')}, in {counted(result.steps, 'step')}",
+        ),
     ]
     if result.dropped:
         counts = (f"{n:,} {why.replace('_', '-')}" for why, n in result.dropped.items())

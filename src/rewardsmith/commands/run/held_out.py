@@ -9,6 +9,7 @@ from rewardsmith.data.read import read_prompts
 from rewardsmith.data.split import fingerprint
 from rewardsmith.inputs.identity import read_data
 from rewardsmith.offline.examples import Split
+from rewardsmith.plurals import counted
 from rewardsmith.report.records import read_run
 from rewardsmith.types import PromptRow
 
@@ -27,7 +28,7 @@ def held_out_prompts(stages: Mapping[str, Any], options: MethodsOptions) -> list
     unseen = {key: row for row in rows if (key := fingerprint(row.prompt)) not in trained}
     seen = sum(fingerprint(row.prompt) in trained for row in rows)
     if seen and options.prompts is not None:
-        log.warning("Left out %d prompts of [compare] that a stage trained on.", seen)
+        log.warning("Left out %s of [compare] that a stage trained on.", counted(seen, "prompt"))
     return list(unseen.values())[: options.limit]
 
 

@@ -10,6 +10,7 @@ from rewardsmith.commands.data_check.result import DataFinding, Example
 from rewardsmith.data.account import Account
 from rewardsmith.data.check.survey import EXAMPLES, Survey, Tally
 from rewardsmith.data.faults import Matches
+from rewardsmith.plurals import counted
 
 _DROPPED = "Training and `data split` drop these."
 # For each code: its severity, what the rows are, and the remedy.
@@ -70,10 +71,6 @@ _WORDING: dict[str, tuple[Literal["info", "warn"], str, str]] = {
         "The majority sets the label. `data split --drop disputed` keeps the unanimous rows.",
     ),
 }
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def row_findings(survey: Survey, accounts: Sequence[Account]) -> Iterator[DataFinding]:

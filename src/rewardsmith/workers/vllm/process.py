@@ -112,7 +112,7 @@ def plan_servers(
     """One for each group of --vllm-tensor-parallel GPUs. `name` is where the model came from."""
     if not (options.vllm_python or find_spec("vllm")):
         raise InputError(
-            "--engine vllm needs vLLM. In the rewardsmith checkout, run: pip install '.[vllm]'. "
+            "--engine vllm needs vLLM. Run: pip install 'rewardsmith[vllm]'. "
             "Or name an interpreter that has it with --vllm-python, or a server with --vllm-url."
         )
     compute, size = model.backbone.compute, options.vllm_tensor_parallel or 1
