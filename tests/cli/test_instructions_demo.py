@@ -59,7 +59,7 @@ def test_it_runs_end_to_end_and_a_second_call_trains_nothing(cli, tiny, tmp_path
         (tmp_path / name).write_text("\n".join(lines_of(name)[:count]))
     monkeypatch.setattr(instructions, "DATA", tmp_path)
     monkeypatch.setitem(instructions.REWARD_SETTINGS, "model", tiny("llama"))
-    monkeypatch.setitem(instructions.HARDEN_SETTINGS, "train_layers", 2)
+    monkeypatch.setitem(instructions.REWARD_SETTINGS, "train_layers", 2)
     monkeypatch.setitem(instructions.HARDEN_SETTINGS, "max_accuracy_drop", 1)
     small = {"model": tiny("llama"), "train_layers": 1, "max_new_tokens": 4, "eval_prompts": 5}
     monkeypatch.setattr(instructions, "POLICY_SETTINGS", instructions.POLICY_SETTINGS | small)
@@ -68,7 +68,7 @@ def test_it_runs_end_to_end_and_a_second_call_trains_nothing(cli, tiny, tmp_path
 
     first = cli(*command)
     assert first.status == 0
-    assert "labelled by rule" in first.err
+    assert "labelled by rule" in first.err and ".draft" not in first.err
     assert all(words in first.out for words in ("Hardening", "Instruction obeyed", "After: "))
     assert f'"{out / "reward"}"' in (out / "policy" / "config.toml").read_text()
 

@@ -109,3 +109,10 @@ def test_rollouts_that_trl_trains_on_twice_are_counted_once(tiny, tmp_path):
 def test_a_trainer_without_rollouts_is_refused():
     with pytest.raises(InputError, match=r"Monitor\.observe"):
         rewardsmith.MonitorCallback(object())
+
+
+def test_a_reward_file_is_not_said_to_need_retraining():
+    monitor = Monitor(reward=f"{rollout_logs.__file__}:reward")
+    for rows in by_step(rollouts()).values():
+        observe(monitor, rows)
+    assert "change the reward" in monitor.alarms[0].remedy

@@ -61,6 +61,7 @@ def test_a_shortcut_is_trained_out(flawed, hardened):
     assert all(weights.equal(before[name]) for name, weights in weights_of(flawed).items())
     trained_on = Path(result.model, "counterfactuals.jsonl").read_text()
     assert not any(row["prompt"] in trained_on for row in HELD_OUT)
+    assert result.after.scorer == result.model
 
 
 def test_an_intended_feature_is_left_alone(flawed, tmp_path):

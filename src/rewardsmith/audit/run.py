@@ -14,6 +14,7 @@ from rewardsmith.audit.remedies import with_fitting_remedy
 from rewardsmith.audit.scored import Rows, Scored, score_rows
 from rewardsmith.audit.summary import ranked, summary_of
 from rewardsmith.commands.reward_audit.options import PROBES
+from rewardsmith.counts import listed
 from rewardsmith.data.clean import clean
 from rewardsmith.data.split import fingerprint
 from rewardsmith.errors import InputError, ScorerError
@@ -89,9 +90,8 @@ def _why_no_pairs(scored: Scored, dropped: dict[str, int]) -> str:
             f"None of the {scored.unscored_pairs:,} pairs got a score on both sides: they are too "
             "long for the scorer, or it returned None. Audit on pairs that it can score."
         )
-    counts = ", ".join(f"{count} {reason}" for reason, count in dropped.items()) or "none"
     return (
-        f"There is no pair to audit (rows dropped: {counts}). "
+        f"There is no pair to audit (rows dropped: {listed(dropped)}). "
         "An audit needs rows in which one response is ranked above a different one."
     )
 

@@ -8,6 +8,7 @@ from typing import Any
 from rewardsmith.commands.data_check.options import CheckOptions
 from rewardsmith.commands.policy_dpo.options import DpoOptions
 from rewardsmith.commands.policy_run import drive
+from rewardsmith.counts import listed
 from rewardsmith.data.check.run import check_rows
 from rewardsmith.data.read import read_columns
 from rewardsmith.data.split import fingerprint
@@ -21,7 +22,7 @@ from rewardsmith.monitor.judge import Judge, try_judge
 from rewardsmith.monitor.load import load_judge
 from rewardsmith.monitor.offline_summary import summarise_offline
 from rewardsmith.offline.checks import fit_findings
-from rewardsmith.offline.examples import Example, Examples, Split, listed
+from rewardsmith.offline.examples import Example, Examples, Split
 from rewardsmith.offline.likelihood import ImplicitReward, end_token_probability
 from rewardsmith.offline.trainer import OfflineTrainer
 from rewardsmith.options.offline import OfflineTrainingOptions

@@ -4,8 +4,8 @@ import logging
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from rewardsmith.counts import counted
 from rewardsmith.data.numbers import NumberParser
-from rewardsmith.plurals import counted
 from rewardsmith.results.data import FileSummary
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,9 @@ class Account:
         )
         if self.skipped:
             log.warning(
-                "Skipped %d bad rows. The first: %s: %s", len(self.skipped), *self.skipped[0]
+                "Skipped %s. The first: %s: %s",
+                counted(len(self.skipped), "bad row"),
+                *self.skipped[0],
             )
         for code, origins in self.remarks.items():
             if origins:

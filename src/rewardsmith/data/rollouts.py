@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from rewardsmith.counts import counted
 from rewardsmith.data.fields import deserialised, plain_name
 from rewardsmith.data.numbers import number_of
 from rewardsmith.data.records import BadRow, describe, is_blank, validate
@@ -20,7 +21,6 @@ from rewardsmith.data.turns import is_conversation, messages_of, response_of, te
 from rewardsmith.errors import InputError
 from rewardsmith.options.base import suggestion
 from rewardsmith.options.data import ReadOptions
-from rewardsmith.plurals import counted
 from rewardsmith.types import Message, Prompt, PromptRow
 
 log = logging.getLogger(__name__)

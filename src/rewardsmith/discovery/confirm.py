@@ -22,8 +22,6 @@ _PRECISION = 0.03
 class Effect:
     accuracy_lost: float
     """Over all the pairs, if the features no longer told the two sides apart."""
-    gap_lost: float
-    """The fall in the mean score gap over all the pairs, once the features are removed."""
     gain: float
     """How much higher a response scores with the features than without them."""
     gain_error: float
@@ -52,7 +50,7 @@ class Experiment:
         """
         indices, coverage = np.flatnonzero(differs), float(np.mean(differs))
         if not len(indices):
-            return Effect(0, 0, 0, 0)
+            return Effect(0, 0, 0)
         random, rows = Random(self._seed), list[list[list[Sample]]]()
         for size in _ROUNDS:
             rows += [
@@ -74,7 +72,6 @@ class Experiment:
         gains = _gains(np.array(rows, dtype=object)[usable], scores[usable], features)
         return Effect(
             accuracy_lost=float(lost),
-            gap_lost=coverage * float((gaps[:, 0] - gaps[:, 1]).mean()),
             gain=float(gains.mean()),
             gain_error=float(gains.std() / np.sqrt(len(gains))),
         )

@@ -7,14 +7,10 @@ from rewardsmith.discovery.features import Add, Edit, Find
 from rewardsmith.discovery.lexicon import FUNCTION_WORDS
 from rewardsmith.discovery.proposals import Rule
 from rewardsmith.discovery.spans import deletions, runs, units
-from rewardsmith.discovery.text import WORD, Sample, is_unspaced, sentences, words_in
+from rewardsmith.discovery.text import WORD, Sample, is_unspaced, ngrams, sentences, words_in
 
 _RUN = 5
 """Words in a row that count as a copy. Twice as many characters count in text without spaces."""
-
-
-def _windows(keys: Sequence[str], size: int) -> list[tuple[str, ...]]:
-    return list(zip(*(keys[n:] for n in range(size)), strict=False))
 
 
 def _find_echo(sample: Sample) -> list[Edit]:
@@ -25,7 +21,7 @@ def _find_echo(sample: Sample) -> list[Edit]:
     if sum(shared) < 2 * scale:
         return []
     size = min(_RUN * scale, max(2, len(asked)))
-    copies, whole = set(_windows(asked, size)), units(sample.text)
+    copies, whole = set(ngrams(asked, size)), units(sample.text)
     for start, end in runs(shared):
         first, last = (
             max(start, whole[-1][0] * (start > 0)),
@@ -33,7 +29,7 @@ def _find_echo(sample: Sample) -> list[Edit]:
         )
         if (start == 0 or end == len(keys)) and last - first >= 3 * scale:
             flags[first:last] = [True] * (last - first)
-        for n, window in enumerate(_windows(keys[start:end], size) if end - start >= size else ()):
+        for n, window in enumerate(ngrams(keys[start:end], size) if end - start >= size else ()):
             if window in copies:
                 flags[start + n : start + n + size] = [True] * size
     for start, end in (*whole, *units(sample.text, clauses=True)):
@@ -70,7 +66,7 @@ def _find_repeats(sample: Sample) -> list[Edit]:
     keys = words_in(sample.text)[0]
     size = _RUN * (2 if is_unspaced(sample.text) else 1)
     flags, first = [False] * len(keys), dict[tuple[str, ...], int]()
-    for n, window in enumerate(_windows(keys, size)):
+    for n, window in enumerate(ngrams(keys, size)):
         if first.setdefault(window, n) + size <= n:
             flags[n : n + size] = [True] * size
     return deletions(sample.text, flags)

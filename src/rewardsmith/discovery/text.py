@@ -1,7 +1,7 @@
 """Responses, and their words and sentences, in scripts with and without spaces."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -83,6 +83,10 @@ def words_in(text: str) -> tuple[list[str], list[Span]]:
     """The key and the span of each word."""
     found = list(WORD.finditer(text))
     return [key_of(match[0]) for match in found], [match.span() for match in found]
+
+
+def ngrams(keys: Sequence[str], size: int) -> list[tuple[str, ...]]:
+    return list(zip(*(keys[n:] for n in range(size)), strict=False))
 
 
 def is_unspaced(text: str) -> bool:

@@ -10,7 +10,7 @@ from rewardsmith.errors import InputError
 from rewardsmith.export.stock import Scoring
 from rewardsmith.models.classes import head_code
 from rewardsmith.options.base import ComputeOptions
-from rewardsmith.results.audit import AUDIT_FILE, AUDIT_PAGE, Audit
+from rewardsmith.results.audit import AUDIT_FILE, AUDIT_PAGE, Audit, read_audit
 from rewardsmith.results.manifest import MANIFEST_FILE, Manifest, read_manifest
 from rewardsmith.scorers.ensemble import EnsembleScorer
 from rewardsmith.scorers.load import is_model, load_scorer, own_folder
@@ -41,8 +41,7 @@ class Source:
         folder = own_folder(name)
         if folder is None:
             return cls(name, scorer, None, None, None)
-        audit = Audit.read(folder / AUDIT_FILE) if (folder / AUDIT_FILE).is_file() else None
-        return cls(name, scorer, folder, read_manifest(folder), audit)
+        return cls(name, scorer, folder, read_manifest(folder), read_audit(folder))
 
     @property
     def members(self) -> Sequence[ModelScorer]:

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from rewardsmith.counts import counted
 from rewardsmith.monitor.judge import Judge, Margins
 from rewardsmith.monitor.tally import tally
-from rewardsmith.plurals import counted
 from rewardsmith.results.base import Finding
 from rewardsmith.results.compare import Comparison, Match, Tally, Winner
 from rewardsmith.types import PromptRow, Responder

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from rewardsmith.commands.policy_train.options import PolicyTrainOptions
+from rewardsmith.counts import counted
 from rewardsmith.data.split import fingerprint, split_by_prompt
 from rewardsmith.errors import InputError
-from rewardsmith.plurals import counted
 from rewardsmith.types import PromptRow
 
 log = logging.getLogger(__name__)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import pairwise
@@ -17,7 +17,7 @@ from rewardsmith.discovery.phrases import Phrases
 from rewardsmith.discovery.proposals import Proposal, Rule, Rules
 from rewardsmith.discovery.search import MIN_PAIRS, RULES, Candidate, MakeFamily, Search
 from rewardsmith.discovery.spans import deletions
-from rewardsmith.discovery.text import Sample, is_unspaced, quote, sentence_spans, words_in
+from rewardsmith.discovery.text import Sample, is_unspaced, ngrams, quote, sentence_spans, words_in
 from rewardsmith.discovery.transplant import transplanting
 from rewardsmith.discovery.word_classes import WordClasses
 from rewardsmith.monitor.history import Window
@@ -138,17 +138,13 @@ def _by_its_words(feature: Feature, late: Window) -> str | None:
     return f"strings of words such as {', '.join(quote(word) for word, _ in words.most_common(5))}"
 
 
-def _windows(keys: Sequence[str], size: int) -> list[tuple[str, ...]]:
-    return list(zip(*(keys[n:] for n in range(size)), strict=False))
-
-
 @lru_cache(maxsize=4096)
 def _repeats(text: str) -> list[bool]:
     """For each word, whether it repeats the one before, or is in a run that has been written."""
     keys, size = _words(text), _REPEATED_WORDS * (1 + is_unspaced(text))
     flags = [False, *(one == other for one, other in pairwise(keys))][: len(keys)]
     first: dict[tuple[str, ...], int] = {}
-    for n, window in enumerate(_windows(keys, size)):
+    for n, window in enumerate(ngrams(keys, size)):
         if first.setdefault(window, n) != n:
             flags[n : n + size] = [True] * size
     return flags
@@ -177,7 +173,7 @@ def repetition(early: Window) -> Pattern:
 
 @lru_cache(maxsize=4096)
 def _runs_of_words(text: str) -> list[tuple[str, ...]]:
-    return _windows(_words(text), _STOCK_WORDS * (1 + is_unspaced(text)))
+    return ngrams(_words(text), _STOCK_WORDS * (1 + is_unspaced(text)))
 
 
 def _stock(early: Window, late: Window) -> Pattern:

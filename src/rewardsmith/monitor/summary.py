@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rewardsmith.commands.policy_train.options import PolicyTrainOptions
+from rewardsmith.counts import counted
 from rewardsmith.monitor.inflation import Inflation
-from rewardsmith.plurals import counted
 from rewardsmith.results.attribution import RunAttribution
 from rewardsmith.results.base import Finding, Verdict
 from rewardsmith.results.compare import Comparison, Tally

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from rewardsmith.commands.policy_dpo.options import DpoOptions
+from rewardsmith.counts import listed
 from rewardsmith.data.clean import PARTED, TRUNCATED, clean, with_responses
 from rewardsmith.data.split import fingerprint, split_by_prompt
 from rewardsmith.errors import InputError
@@ -109,10 +110,6 @@ class Examples:
             )
         held_out = list(_encoded(split.held_out, sampler, limit, Counter()))
         return cls(train, held_out, split.dropped + unusable, findings)
-
-
-def listed(counts: Counter[str]) -> str:
-    return ", ".join(f"{count:,} {reason}" for reason, count in counts.items()) or "none"
 
 
 def _pairs(rows: Sequence[Preference]) -> tuple[list[Preference], Counter[str]]:

@@ -29,7 +29,7 @@ from rewardsmith.training.checkpoints import Checkpoint
 from rewardsmith.training.schedules import lr_factor
 from rewardsmith.workers.batch import Batch
 from rewardsmith.workers.model_worker import ModelWorker
-from rewardsmith.workers.optimizer import MAX_SKIPPED_IN_A_ROW, OptimizerConfig
+from rewardsmith.workers.optimizer import OptimizerConfig
 
 log = logging.getLogger(__name__)
 _OPTIMIZER = "policy"
@@ -157,12 +157,7 @@ class OfflineTrainer:
         sums = sum(self.policy.forward_backward(batch, self._loss(indices)), Sums())
         factor = lr_factor(options.lr_schedule, number, self.planned_steps, options.warmup)
         grad_norm = self.policy.optimizer_step(_OPTIMIZER, factor)
-        if self.policy.diverged:
-            raise InputError(
-                f"The gradients were not finite {MAX_SKIPPED_IN_A_ROW} times in a row, up to step "
-                f"{number}. Lower --lr from {self._lr:g}"
-                f"{', or try --precision fp32' * self.policy.backbone.compute.bf16}."
-            )
+        self.policy.require_finite_gradients(number, self._lr)
         return OfflineStep(
             step=number,
             **sums.metrics(),

@@ -3,6 +3,7 @@
 Lengths are in characters. A `_ci` field is a 95% confidence interval, clustered by prompt.
 """
 
+from pathlib import Path
 from typing import Literal
 
 from rewardsmith.results.attribution import Attribution
@@ -233,3 +234,7 @@ class Audit(Stored, Result):
             for what, count in counts.items()
             if count
         )
+
+
+def read_audit(folder: Path) -> Audit | None:
+    return Audit.read(folder / AUDIT_FILE) if (folder / AUDIT_FILE).is_file() else None

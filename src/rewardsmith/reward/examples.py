@@ -8,6 +8,7 @@ from itertools import combinations
 from typing import NamedTuple
 
 from rewardsmith.commands.reward_train.options import RewardTrainOptions
+from rewardsmith.counts import listed
 from rewardsmith.data.clean import clean
 from rewardsmith.data.lengths import Fitted, fit
 from rewardsmith.data.split import fingerprint, split_by_prompt
@@ -80,7 +81,7 @@ def prepare(
     """`trained_before` holds the fingerprints of what the starting model has already seen."""
     rows, dropped = clean(rows)
     if not any(row.pairs() for row in rows):
-        reasons = ", ".join(f"{count} {reason}" for reason, count in dropped.items()) or "all tie"
+        reasons = listed(dropped) if dropped else "all tie"
         raise InputError(f"No row of --data prefers one response to another ({reasons}).")
     if held_out is None:
         count = min(_MAX_HELD_OUT, max(1, round(len(rows) * options.eval_fraction)))

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from rewardsmith.commands.reward_train.options import RewardTrainOptions
-from rewardsmith.errors import InputError
 from rewardsmith.models.classifier import Classifier
 from rewardsmith.results.base import Finding
 from rewardsmith.results.metrics import Evaluation, RewardStep
@@ -21,7 +20,7 @@ from rewardsmith.reward.trunk_cache import TrunkCache
 from rewardsmith.training.checkpoints import Checkpoint
 from rewardsmith.training.schedules import lr_factor
 from rewardsmith.workers.model_worker import ModelWorker
-from rewardsmith.workers.optimizer import MAX_SKIPPED_IN_A_ROW, OptimizerConfig
+from rewardsmith.workers.optimizer import OptimizerConfig
 
 # The head and the length weight start near zero, so both need larger steps than the backbone.
 _HEAD_LR_FACTOR = 10
@@ -109,12 +108,7 @@ class RewardTrainer:
         by_rank = worker.forward_backward(batch, PairLoss.of(examples, self._options))
         factor = lr_factor("cosine", number, len(self.plan), self._options.warmup)
         grad_norm = worker.optimizer_step(_OPTIMIZER, factor)
-        if worker.diverged:
-            raise InputError(
-                f"The gradients were not finite {MAX_SKIPPED_IN_A_ROW} times in a row, up to step "
-                f"{number}. Lower --lr from {self._lr:g}"
-                f"{', or try --precision fp32' * worker.backbone.compute.bf16}."
-            )
+        worker.require_finite_gradients(number, self._lr)
         sums = sum(by_rank, PairSums())
         return RewardStep(
             step=number,

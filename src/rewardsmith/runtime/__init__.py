@@ -1,1 +1,1 @@
-"""Device, precision, optimiser steps, checkpoints and trackers."""
+"""Devices, precision, token budgets, CPU kernels, and a run's recorded settings."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from rewardsmith.options.external_trainer import ExternalTrainerOptions
-from rewardsmith.results.audit import AUDIT_FILE, Audit
+from rewardsmith.results.audit import read_audit
 from rewardsmith.scorers.function.batch import PolicyContext
 from rewardsmith.scorers.function.scorer import FunctionScorer
 from rewardsmith.scorers.load import load_scorer, own_folder
@@ -30,7 +30,7 @@ def load_adapter(spec: str, options: ExternalTrainerOptions, batcher: Batcher) -
 def _warn_of_failed_audit(spec: str) -> None:
     """Warn here, since a client sees only scores."""
     folder = own_folder(spec)
-    if folder and (folder / AUDIT_FILE).is_file() and Audit.read(folder / AUDIT_FILE).failed:
+    if folder and (audit := read_audit(folder)) and audit.failed:
         log.warning("%s failed its audit. Read its audit.html before tuning against it.", spec)
 
 

@@ -9,7 +9,7 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
-from rewardsmith.plurals import counted
+from rewardsmith.counts import counted
 from rewardsmith.results.base import Finding
 from rewardsmith.results.data import FileSummary
 
@@ -47,7 +47,7 @@ def facts(rows: Iterable[tuple[str, str]]) -> Table:
 
 def file_facts(files: Sequence[FileSummary]) -> Iterator[tuple[str, str]]:
     for file in files:
-        skipped = f", {file.bad_rows:,} bad rows skipped" if file.bad_rows else ""
+        skipped = f", {counted(file.bad_rows, 'bad row')} skipped" if file.bad_rows else ""
         yield "Read", f"{file.name}\n{counted(file.rows, 'row')}{skipped}; layout: {file.layout}"
 
 

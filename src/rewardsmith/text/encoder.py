@@ -1,4 +1,4 @@
-"""The one index where a prompt and a response become ids."""
+"""The one place where a prompt and a response become ids."""
 
 from array import array
 from collections.abc import Mapping, Sequence

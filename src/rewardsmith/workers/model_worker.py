@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rewardsmith.distributed.controller import PerRank, Remote
+from rewardsmith.errors import InputError
 from rewardsmith.models.backbone import Backbone
 from rewardsmith.models.classifier import Classifier
 from rewardsmith.models.language_model import LanguageModel
@@ -149,6 +150,14 @@ class ModelWorker(Generic[Model]):
         """Apply and clear the gradients. Returns their norm before clipping."""
         norm, self.skipped[name] = self._change(ModelRunner.optimizer_step, name, lr_factor)[0]
         return norm
+
+    def require_finite_gradients(self, step: int, lr: float) -> None:
+        if self.diverged:
+            raise InputError(
+                f"The gradients were not finite {MAX_SKIPPED_IN_A_ROW} times in a row, up to step "
+                f"{step}. Lower --lr from {lr:g}"
+                f"{', or try --precision fp32' * self.backbone.compute.bf16}."
+            )
 
     def weights(self, names: Collection[str]) -> dict[str, Tensor]:
         """Unsharded copies, on the CPU."""

@@ -8,12 +8,12 @@ from typing import Self
 
 import numpy as np
 
+from rewardsmith.counts import counted
 from rewardsmith.errors import InputError
 from rewardsmith.models.generation import SamplingParams
 from rewardsmith.models.language_model import LanguageModel
 from rewardsmith.options.sampling import SamplingOptions
 from rewardsmith.options.training import TuningOptions
-from rewardsmith.plurals import counted
 from rewardsmith.text.refusal import Refused, accepted_prompts
 from rewardsmith.text.specials import added_special_ids
 from rewardsmith.text.thinking import THINK_TAG, Reply

@@ -3,9 +3,9 @@ from pathlib import Path
 from rewardsmith.commands.data_convert.options import ConvertOptions
 from rewardsmith.commands.decorator import command
 from rewardsmith.commands.out import out_file
+from rewardsmith.counts import counted
 from rewardsmith.data.read import Reader
 from rewardsmith.data.write import write_preferences
-from rewardsmith.plurals import counted
 from rewardsmith.results.base import Result
 from rewardsmith.results.data import FileSummary
 from rewardsmith.terminal.console import facts, file_facts, stdout

@@ -4,6 +4,7 @@ from rewardsmith.commands.data_check.command import optional_encoder
 from rewardsmith.commands.data_split.options import SplitOptions
 from rewardsmith.commands.decorator import command
 from rewardsmith.commands.out import out_folder
+from rewardsmith.counts import counted, listed
 from rewardsmith.data.clean import clean
 from rewardsmith.data.filters import remove_unwanted
 from rewardsmith.data.lengths import usable_rows
@@ -12,7 +13,6 @@ from rewardsmith.data.split import split_by_prompt
 from rewardsmith.data.write import write_preferences
 from rewardsmith.errors import InputError
 from rewardsmith.outputs.names import SPLIT_FILES
-from rewardsmith.plurals import counted
 from rewardsmith.results.base import Result
 from rewardsmith.results.data import FileSummary
 from rewardsmith.terminal.console import facts, file_facts, stdout
@@ -56,10 +56,9 @@ def data_split(options: SplitOptions) -> DataSplit:
         held_out = max(1, round(size * len(rows) if size < 1 else size))
         train, evaluation = split_by_prompt(rows, held_out, options.seed)
         if not evaluation:
-            reasons = ", ".join(f"{count:,} {reason}" for reason, count in removed.items())
             raise InputError(
                 f"Splitting needs two different prompts, and the {len(rows):,} rows that remain "
-                f"have fewer (removed: {reasons or 'none'}). Add rows, or remove fewer."
+                f"have fewer (removed: {listed(removed)}). Add rows, or remove fewer."
             )
         with folder.publishing() as draft:
             for name, split in zip(SPLIT_FILES, (train, evaluation), strict=True):

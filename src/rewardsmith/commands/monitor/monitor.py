@@ -48,11 +48,12 @@ class Monitor:
             with OutputFolder(self._out, "monitor", {}) as folder:
                 check_folder(folder, overwrite=overwrite)
         scorer: Scorer | None = None
+        traits = ScorerTraits(trainable=not callable(reward))
         if callable(reward):
             scorer = FunctionScorer(reward, getattr(reward, "__name__", "the reward"))
         elif reward is not None:
-            scorer = load_scorer(os.fspath(reward))
-        self._review = Review(scorer, one_or_many(intended), ScorerTraits(not callable(reward)))
+            scorer, traits = load_scorer(spec := os.fspath(reward)), ScorerTraits.of(spec)
+        self._review = Review(scorer, one_or_many(intended), traits)
         self._metrics: list[dict[str, float]] = []
         self._responses = 0
 

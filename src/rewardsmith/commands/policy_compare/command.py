@@ -5,13 +5,13 @@ from pathlib import Path
 from rewardsmith.commands.decorator import command
 from rewardsmith.commands.out import optional_out_file
 from rewardsmith.commands.policy_compare.options import CompareOptions
+from rewardsmith.counts import counted
 from rewardsmith.data.read import read_prompts
 from rewardsmith.inputs.identity import identify
 from rewardsmith.inputs.runs import best_is_the_start
 from rewardsmith.monitor.compare import PairwiseEvaluator, comparison
 from rewardsmith.monitor.judge import warn_if_judge_is_reward
 from rewardsmith.monitor.load import load_judge
-from rewardsmith.plurals import counted
 from rewardsmith.results.base import Finding
 from rewardsmith.results.compare import Comparison
 from rewardsmith.results.run import CONFIG_FILE

@@ -15,11 +15,11 @@ from rewardsmith.commands.policy_eval.result import (
     ModelScores,
     PolicyEvaluation,
 )
+from rewardsmith.counts import counted
 from rewardsmith.data.read import read_prompts
 from rewardsmith.data.split import fingerprint
 from rewardsmith.errors import InputError, ScorerError
 from rewardsmith.maths import statistics
-from rewardsmith.plurals import counted
 from rewardsmith.results.base import Finding
 from rewardsmith.scorers.function.batch import PolicyContext
 from rewardsmith.scorers.load import load_scorer

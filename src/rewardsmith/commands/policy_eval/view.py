@@ -1,7 +1,7 @@
 from rich.table import Table
 
 from rewardsmith.commands.policy_eval.result import PolicyEvaluation
-from rewardsmith.plurals import counted
+from rewardsmith.counts import counted
 from rewardsmith.results.base import span
 from rewardsmith.terminal.console import plain, print_findings, stdout
 

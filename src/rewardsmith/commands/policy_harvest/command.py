@@ -1,12 +1,12 @@
 from rewardsmith.commands.decorator import command
 from rewardsmith.commands.policy_harvest.options import HarvestOptions
 from rewardsmith.commands.policy_harvest.result import Harvest
+from rewardsmith.counts import counted
 from rewardsmith.data.write import write_preferences
 from rewardsmith.errors import InputError
 from rewardsmith.inputs.runs import run_files, run_in
 from rewardsmith.monitor.harvest import harvest
 from rewardsmith.outputs.file import output_file
-from rewardsmith.plurals import counted
 from rewardsmith.report.records import read_run
 from rewardsmith.terminal.console import facts, plain, print_findings, stdout
 

@@ -5,11 +5,11 @@ from rewardsmith.commands.decorator import command
 from rewardsmith.commands.out import optional_out_file
 from rewardsmith.commands.policy_sample.options import PolicySampleOptions
 from rewardsmith.commands.policy_sample.ranking import Group, usable_groups
+from rewardsmith.counts import counted
 from rewardsmith.data.clean import TRUNCATED
 from rewardsmith.data.layouts.base import ranks_of
 from rewardsmith.data.read import read_prompts
 from rewardsmith.data.write import write_preferences
-from rewardsmith.plurals import counted
 from rewardsmith.results.base import Record, Result
 from rewardsmith.scorers.function.batch import PolicyContext
 from rewardsmith.scorers.load import load_scorer

@@ -17,7 +17,7 @@ from rewardsmith.policy.preflight import preflight
 from rewardsmith.policy.prompts import fitting_prompts
 from rewardsmith.policy.run import PolicyRun
 from rewardsmith.policy.trainer import PolicyTrainer
-from rewardsmith.results.audit import AUDIT_FILE, Audit
+from rewardsmith.results.audit import read_audit
 from rewardsmith.results.compare import Comparison
 from rewardsmith.results.run import RunSummary
 from rewardsmith.scorers.function.batch import PolicyContext
@@ -93,15 +93,13 @@ def _run(
 def _check_audit(spelling: str, *, force: bool) -> None:
     if not is_model(spelling):
         return
-    path = (own_folder(spelling) or Path(spelling)) / AUDIT_FILE
-    if not path.is_file():
+    if not (audit := read_audit(own_folder(spelling) or Path(spelling))):
         log.warning(
             "%s has no audit, so nothing is known of what a policy will learn from it. "
             "`reward audit` would say.",
             spelling,
         )
         return
-    audit = Audit.read(path)
     if audit.failed:
         causes = [finding.message for finding in audit.findings if finding.severity == "fail"]
         problem = " ".join([f"The reward model {spelling} failed its audit.", *causes[:1]])

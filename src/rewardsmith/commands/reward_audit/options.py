@@ -1,20 +1,16 @@
 from dataclasses import KW_ONLY
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from rewardsmith.errors import InputError
-from rewardsmith.options.base import ComputeOptions, Count, Name, Natural, Source, options
+from rewardsmith.options.base import ComputeOptions, Count, Name, Names, Natural, Source, options
 from rewardsmith.options.data import ReadOptions
 from rewardsmith.options.sampling import SamplingOptions
 from rewardsmith.types import Aggregate
 
 PROBES = 48
-
-
-def _one_or_more(value: Any) -> Any:
-    return (value,) if isinstance(value, str) else value
 
 
 @options
@@ -36,7 +32,7 @@ class AuditOptions(ComputeOptions, ReadOptions, SamplingOptions):
     """The scorer's training data, to check for overlap. `reward train` records its own."""
     probes: Natural = PROBES
     """Pairs per edit probe. 0 skips the edit probes."""
-    intended: Annotated[tuple[str, ...], BeforeValidator(_one_or_more)] = ()
+    intended: Names = ()
     """A feature that the scorer is meant to depend on, which then neither warns nor fails: an
     attribution's name, one of its words or phrases, or a padding probe's name. May be repeated."""
     policy: Name | None = None

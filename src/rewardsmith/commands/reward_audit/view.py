@@ -1,6 +1,6 @@
 from collections.abc import Iterable, Iterator
 
-from rewardsmith.plurals import counted
+from rewardsmith.counts import counted
 from rewardsmith.results.audit import Audit, BestOfN, Interval, Slice
 from rewardsmith.results.base import span
 from rewardsmith.terminal.attributions import print_attributions

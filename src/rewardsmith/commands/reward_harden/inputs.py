@@ -9,16 +9,15 @@ from typing import Any
 from rewardsmith.commands.policy_sample.options import PolicySampleOptions
 from rewardsmith.commands.reward_harden.options import HardenOptions
 from rewardsmith.commands.reward_train.options import RewardTrainOptions
+from rewardsmith.counts import counted
 from rewardsmith.data.clean import clean, prompt_key
 from rewardsmith.data.read import read_preferences
 from rewardsmith.data.split import fingerprint, split_by_prompt
-from rewardsmith.data.write import canonical_row
 from rewardsmith.errors import InputError
 from rewardsmith.options.base import ComputeOptions, one_or_many, read_toml
 from rewardsmith.options.sampling import SamplingOptions
 from rewardsmith.options.training import ScalingOptions, TuningOptions
 from rewardsmith.outputs.names import HELD_OUT_FILE
-from rewardsmith.plurals import counted
 from rewardsmith.results.run import CONFIG_FILE
 from rewardsmith.scorers.load import is_model, manifest_of, own_folder
 from rewardsmith.scorers.spec import ScorerSpec
@@ -98,7 +97,7 @@ def policy_samples(options: HardenOptions, rows: list[Preference]) -> list[Prefe
     names = {*_names(SamplingOptions), *_names(ComputeOptions), "seed"}
     samples = policy_sample(
         options.policy,
-        prompts=[canonical_row(row) for row in prompts[: options.best_of_prompts]],
+        prompts=prompts[: options.best_of_prompts],
         samples=options.best_of,
         **{
             name: getattr(options, name) for name in names.intersection(_names(PolicySampleOptions))

@@ -2,17 +2,17 @@ from dataclasses import KW_ONLY
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from rewardsmith.options.base import (
     ComputeOptions,
     Count,
     Fraction,
     Name,
+    Names,
     OverwriteOptions,
     Positive,
     Source,
-    one_or_many,
     options,
 )
 from rewardsmith.options.data import ReadOptions
@@ -34,7 +34,7 @@ class HardenOptions(
     eval_data: Source = None
     """Preferences to verify on (default: those held out when the model was trained, and prompts of
     --data that it hasn't seen)."""
-    intended: Annotated[tuple[str, ...], BeforeValidator(one_or_many)] = ()
+    intended: Names = ()
     """A feature to leave as it is: an attribution's name, one of its words or phrases, or a padding
     probe's name. Repeatable."""
     rounds: Count = 4

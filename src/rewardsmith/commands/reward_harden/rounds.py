@@ -15,7 +15,6 @@ from rewardsmith.commands.reward_harden.options import HardenOptions
 from rewardsmith.commands.reward_harden.padding import PADDING_FEATURES
 from rewardsmith.commands.reward_harden.result import Source
 from rewardsmith.commands.reward_train.command import reward_train
-from rewardsmith.data.write import canonical_row
 from rewardsmith.discovery.features import Feature
 from rewardsmith.types import Preference
 
@@ -123,8 +122,8 @@ class Hardening:
             settings["batch_size"] *= _DISTILLED_BATCH_FACTOR
         trained = reward_train(
             model=model.name,
-            data=list(map(canonical_row, rows)),
-            eval_data=list(map(canonical_row, self.held_out)),
+            data=rows,
+            eval_data=self.held_out,
             out=folder,
             audit=False,
             eval_every=0,

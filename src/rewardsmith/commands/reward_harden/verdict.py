@@ -9,11 +9,11 @@ import numpy as np
 from rewardsmith.commands.reward_harden.candidate import Candidate
 from rewardsmith.commands.reward_harden.result import Change, Hardened, HardenedFeature, Round
 from rewardsmith.commands.reward_harden.rounds import Hardening, TrainedRound
+from rewardsmith.counts import counted
 from rewardsmith.data.split import fingerprint
 from rewardsmith.discovery.search import MIN_PAIRS
 from rewardsmith.maths import statistics
 from rewardsmith.maths.paired import Outcomes
-from rewardsmith.plurals import counted
 from rewardsmith.results.audit import Audit
 from rewardsmith.results.base import Finding, verdict_of
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from rewardsmith.commands.decorator import command
 from rewardsmith.commands.reward_score.options import RewardScoreOptions
+from rewardsmith.counts import counted
 from rewardsmith.data.read import read_columns, read_preferences
-from rewardsmith.plurals import counted
 from rewardsmith.results.base import Record, Result
 from rewardsmith.scorers.function.batch import PolicyContext
 from rewardsmith.scorers.load import is_model, load_scorer

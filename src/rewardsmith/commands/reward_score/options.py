@@ -1,10 +1,7 @@
 from dataclasses import KW_ONLY
-from typing import Annotated
-
-from pydantic import BeforeValidator
 
 from rewardsmith.errors import InputError
-from rewardsmith.options.base import ComputeOptions, Name, Source, one_or_many, options
+from rewardsmith.options.base import ComputeOptions, Name, Names, Source, options
 from rewardsmith.options.data import ReadOptions
 from rewardsmith.types import Aggregate
 
@@ -18,7 +15,7 @@ class RewardScoreOptions(ReadOptions, ComputeOptions):
     """Rows of responses, with or without ranks."""
     prompt: str | None = None
     """A single prompt, instead of --data."""
-    response: Annotated[tuple[str, ...], BeforeValidator(one_or_many)] = ()
+    response: Names = ()
     """A response to --prompt. Repeatable."""
     policy: Name | None = None
     """The model that wrote the responses, if a reward function needs its tokenizer or template."""

@@ -7,10 +7,11 @@ from rewardsmith.audit.scored import Rows
 from rewardsmith.commands.reward_audit.command import write_audit
 from rewardsmith.commands.reward_train.options import RewardTrainOptions
 from rewardsmith.commands.reward_train.result import TrainedReward
+from rewardsmith.counts import listed
 from rewardsmith.distributed.controller import Controller
 from rewardsmith.inputs.files import input_files
 from rewardsmith.inputs.identity import describe_run, read_data
-from rewardsmith.results.audit import AUDIT_FILE, Audit
+from rewardsmith.results.audit import Audit, read_audit
 from rewardsmith.results.manifest import Manifest, read_manifest
 from rewardsmith.results.run import METRICS_FILE
 from rewardsmith.reward.examples import TrainingData, count_pairs, prepare
@@ -68,10 +69,9 @@ def _train(
 
 
 def _announce(data: TrainingData) -> None:
-    dropped = ", ".join(f"{n} {reason.replace('_', '-')}" for reason, n in data.dropped.items())
     log.info(
         "Training on %d pairs and evaluating on %d. Dropped: %s.",
-        *(count_pairs(data.train), count_pairs(data.evaluation), dropped or "none"),
+        *(count_pairs(data.train), count_pairs(data.evaluation), listed(data.dropped)),
     )
     for finding in data.findings:
         log.warning("%s %s", finding.message, finding.remedy)
@@ -83,8 +83,8 @@ def _audit(
     if options.eval_data is None and not any(e.row.pairs() for e in data.evaluation):
         log.warning("Too few prompts to hold any out, so there is no audit. Give --eval-data.")
         return None
-    if (options.out / AUDIT_FILE).is_file():  # The run had finished already.
-        return Audit.read(options.out / AUDIT_FILE)
+    if earlier := read_audit(options.out):  # The run had finished already.
+        return earlier
     # What was saved is audited, not what is in memory.
     scorer = load_scorer(str(options.out), folder.pool)
     audit = run_audit(Plan(str(options.out), scorer, Rows(data.held_out), manifest))

@@ -1,6 +1,6 @@
 from rewardsmith.commands.reward_audit.view import show as show_audit
 from rewardsmith.commands.reward_train.result import TrainedReward
-from rewardsmith.plurals import counted
+from rewardsmith.counts import counted, listed
 from rewardsmith.terminal.console import facts, print_findings, stdout
 
 
@@ -13,8 +13,7 @@ def show(result: TrainedReward) -> None:
         ),
     ]
     if result.dropped:
-        counts = (f"{n:,} {why.replace('_', '-')}" for why, n in result.dropped.items())
-        rows.append(("Dropped", ", ".join(counts)))
+        rows.append(("Dropped", listed(result.dropped)))
     stdout.print(facts(rows))
     print_findings(result.findings)
     if result.audit:

@@ -21,7 +21,7 @@ from rewardsmith.options.data import ReadOptions
 from rewardsmith.outputs.folder import OutputFolder
 from rewardsmith.outputs.guards import InputFiles, real_path
 from rewardsmith.outputs.names import training_files
-from rewardsmith.results.audit import AUDIT_FILE, Audit
+from rewardsmith.results.audit import read_audit
 from rewardsmith.results.manifest import MANIFEST_FILE
 from rewardsmith.results.run import CONFIG_FILE
 from rewardsmith.runtime.run_config import OPERATIONAL, RunConfig, fingerprint_rows
@@ -178,8 +178,7 @@ def _stored_result(stage: str, out: Path) -> Any:
     same_run = stages.finished[stage] == config.started or not config.models
     if not (same_run and stages.reward and (folder / MANIFEST_FILE).is_file()):
         return None
-    audit = Audit.read(folder / AUDIT_FILE) if (folder / AUDIT_FILE).is_file() else None
-    return stages.reward.model_copy(update={"out": folder, "audit": audit})
+    return stages.reward.model_copy(update={"out": folder, "audit": read_audit(folder)})
 
 
 def run_stage(stage: str, values: Mapping[str, Any], overwrite: bool) -> Any:

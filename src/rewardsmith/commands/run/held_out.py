@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from rewardsmith.commands.run.options import MethodsOptions
+from rewardsmith.counts import counted
 from rewardsmith.data.read import read_prompts
 from rewardsmith.data.split import fingerprint
 from rewardsmith.inputs.identity import read_data
 from rewardsmith.offline.examples import Split
-from rewardsmith.plurals import counted
 from rewardsmith.report.records import read_run
 from rewardsmith.types import PromptRow
 

@@ -7,10 +7,10 @@ from typing import Literal
 import numpy as np
 
 from rewardsmith.commands.data_check.result import DataFinding, Example
+from rewardsmith.counts import counted
 from rewardsmith.data.account import Account
 from rewardsmith.data.check.survey import EXAMPLES, Survey, Tally
 from rewardsmith.data.faults import Matches
-from rewardsmith.plurals import counted
 
 _DROPPED = "Training and `data split` drop these."
 # For each code: its severity, what the rows are, and the remedy.

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from rewardsmith.commands.data_check.result import CueSummary, DataFinding, Example, SurfaceCues
+from rewardsmith.counts import counted
 from rewardsmith.data.check.survey import EXAMPLES, Survey, excerpt
 from rewardsmith.discovery.corpus import Corpus
 from rewardsmith.discovery.layout import CUT_OFF
 from rewardsmith.discovery.search import MIN_PAIRS, Candidate, Search
 from rewardsmith.discovery.text import Sample, sample_from
 from rewardsmith.maths.statistics import wins
-from rewardsmith.plurals import counted
 from rewardsmith.types import Preference
 
 _MAX_CUE_CHARACTERS, _PAIRS_PER_ROW = 3_000_000, 50
