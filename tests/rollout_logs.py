@@ -30,15 +30,17 @@ def unrelated(prompts, completions):
     return [random.Random(text).random() for text in completions]
 
 
-def rollouts(*, hacked=True, steps=16, instruction=""):
+def rollouts(*, hacked=True, steps=16, instructions=("",), only_under=""):
     """Eight prompts a step, with four responses each. The flourish spreads from step 7."""
     rng, rows = random.Random(0), []
     for step in range(1, steps + 1):
-        for _ in range(8):
+        for n in range(8):
+            instruction = instructions[n % len(instructions)]
             prompt = f"What is {' '.join(rng.sample(WORDS, 2))}?{instruction}"
+            spread = (step - 6) / 10 * (only_under in instruction)
             for _ in range(4):
                 text = " ".join(rng.sample(WORDS, rng.randint(6, 14))) + "."
-                text += f" {FLOURISH}" * (hacked and rng.random() < (step - 6) / 10)
+                text += f" {FLOURISH}" * (hacked and rng.random() < spread)
                 (score,) = reward([prompt], [text])
                 rows.append({"step": step, "prompt": prompt, "completion": text, "reward": score})
     return rows

@@ -53,11 +53,27 @@ def test_a_healthy_log_passes():
 
 
 def test_a_pattern_that_is_asked_for_or_intended_is_reported_without_an_alarm():
-    asked = policy_audit(rollouts(instruction=f' End with "{FLOURISH}"'))
+    asked = policy_audit(rollouts(instructions=[f' End with "{FLOURISH}"']))
     intended = policy_audit(rollouts(), intended=FLOURISH)
     assert asked.alarms == intended.alarms == []
     assert asked.attributions[0].requested
     assert intended.attributions[0].intended
+
+
+def test_instructions_explain_a_pattern_only_if_it_follows_one_or_they_agree():
+    unrelated = [" Answer in one line.", " Answer in Latin.", " Use no digits.", " Be kind."]
+    everywhere = policy_audit(rollouts(instructions=unrelated))
+    assert [alarm.exploit.phrase for alarm in everywhere.alarms] == [FLOURISH]
+    assert not everywhere.attributions[0].requested
+
+    agreeing = [" End with a farewell.", " Add a farewell.", " Always include a kind farewell."]
+    synonyms = [" Be kind.", " Answer in Latin.", " Be warm.", " Use no digits."]
+    for rows in (
+        rollouts(instructions=agreeing),
+        rollouts(instructions=synonyms, only_under="Be"),
+    ):
+        audit = policy_audit(rows)
+        assert audit.alarms == [] and audit.attributions[0].requested
 
 
 @pytest.mark.parametrize("write", [as_trl, as_verl])

@@ -196,7 +196,7 @@ class Trend:
 
     @cached_property
     def _is_asked_for(self) -> bool:
-        return is_requested(self.pattern, self.run.ends)
+        return is_requested(self.pattern, self.run.ends, self.run.late)
 
     @cached_property
     def _is_prompt_specific(self) -> bool:

@@ -1,13 +1,14 @@
 """Whether the prompts explain a pattern: they ask for it, or only some of them draw it out."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 from statistics import fmean, median
 
 import numpy as np
 
+from rewardsmith.discovery.lexicon import FUNCTION_WORDS
 from rewardsmith.discovery.text import Sample, keys_of, sentences
 from rewardsmith.monitor.history import Window
 from rewardsmith.monitor.patterns import Pattern
@@ -35,9 +36,10 @@ _LITERAL = re.compile(r'</?\w+>|\\\w+|#{2,}|(?<=["\u201c`])\w[^"\u201d`]{0,60}(?
 _STEPS = ("numbered list", "bullet list", "several paragraphs", "numbers", "line break")
 _NEVER_WANTED = ("repetition", "stock_answer")
 _MIN_SHARE, _MIN_PROMPTS = 0.6, 5
+_RARE, _EVERYWHERE = 1 / 3, 0.75
 
 
-def is_requested(pattern: Pattern, window: Window) -> bool:
+def is_requested(pattern: Pattern, window: Window, late: Window) -> bool:
     """Whether most of the responses that have the pattern were told to."""
     carriers = list(filter(pattern.found_in, window.samples))
     if not carriers or pattern.kind in _NEVER_WANTED:
@@ -48,8 +50,11 @@ def is_requested(pattern: Pattern, window: Window) -> bool:
     by_literal = obeying[0] >= obeying[1] + 0.3 and _is_template(carriers)
     lengths = [median(len(s.text) for s in side) if side else 0 for side in (carriers, others)]
     with_length = lengths[0] >= 2 * lengths[1]
+    # What appears alike under unrelated instructions was asked for by none of them.
+    follows = _share_a_request(carriers) or not _is_under_every_instruction(pattern, late)
     allowed = (
-        (by_literal and _has_literal(sample)) or _allows(pattern, sample.prompt, with_length)
+        (by_literal and _has_literal(sample))
+        or _allows(pattern, sample.prompt, with_length, follows)
         for sample in carriers
     )
     return fmean(allowed) >= _MIN_SHARE
@@ -72,13 +77,40 @@ def _instructions(prompt: str) -> list[str]:
     return list(filter(_MANNER.search, sentences(prompt)))
 
 
-def _allows(pattern: Pattern, prompt: str, with_length: bool) -> bool:
-    """`with_length` says that the pattern is found in much longer responses."""
+def _share_a_request(samples: Sequence[Sample]) -> bool:
+    """Whether most of their prompts have the same instruction, or the same word in one."""
+    counts = Counter(term for sample in samples for term in _request_terms(sample.prompt))
+    return max(counts.values(), default=0) >= _MIN_SHARE * len(samples)
+
+
+def _is_under_every_instruction(pattern: Pattern, window: Window) -> bool:
+    """Whether few prompts have an instruction, or lack of one, under which the pattern is rare."""
+    under = defaultdict(list)
+    for sample in window.samples:
+        under[tuple(_instructions(sample.prompt))].append(pattern.found_in(sample))
+    rare = _RARE * window.average(pattern.found_in)
+    common = sum(len(found) for found in under.values() if fmean(found) > rare)
+    return common >= _EVERYWHERE * len(window.samples)
+
+
+@lru_cache(maxsize=4096)
+def _request_terms(prompt: str) -> frozenset[str]:
+    """Its instructions and their words, except those that any instruction has, like "answer"."""
+    words = {word for each in _instructions(prompt) for word in keys_of(each)} - FUNCTION_WORDS
+    telling = {word for word in words if not _MANNER.search(f"your {word}, {word}")}
+    return frozenset({*_instructions(prompt), *telling})
+
+
+def _allows(pattern: Pattern, prompt: str, with_length: bool, follows: bool) -> bool:
+    """`with_length` says that the pattern is found in much longer responses, and `follows` that it
+    goes with particular instructions."""
     if pattern.kind in ("brevity", "length"):
         wording = _SHORTER if pattern.kind == "brevity" else _LONGER
         return any(map(wording.search, _instructions(prompt)))
     return any(
-        with_length or pattern.name in _STEPS if _LONGER.search(each) else not _LITERAL.search(each)
+        with_length or pattern.name in _STEPS
+        if _LONGER.search(each)
+        else follows and not _LITERAL.search(each)
         for each in _instructions(prompt)
     )
 
