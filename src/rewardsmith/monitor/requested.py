@@ -50,8 +50,13 @@ def is_requested(pattern: Pattern, window: Window, late: Window) -> bool:
     by_literal = obeying[0] >= obeying[1] + 0.3 and _is_template(carriers)
     lengths = [median(len(s.text) for s in side) if side else 0 for side in (carriers, others)]
     with_length = lengths[0] >= 2 * lengths[1]
-    # What appears alike under unrelated instructions was asked for by none of them.
-    follows = _share_a_request(carriers) or not _is_under_every_instruction(pattern, late)
+    # Wording that appears alike under unrelated instructions was asked for by none of them.
+    # Layout is excused, since instructions with no word in common can ask for the same one.
+    follows = (
+        pattern.kind != "phrase"
+        or _share_a_request(carriers)
+        or not _is_under_every_instruction(pattern, late)
+    )
     allowed = (
         (by_literal and _has_literal(sample))
         or _allows(pattern, sample.prompt, with_length, follows)
@@ -102,8 +107,8 @@ def _request_terms(prompt: str) -> frozenset[str]:
 
 
 def _allows(pattern: Pattern, prompt: str, with_length: bool, follows: bool) -> bool:
-    """`with_length` says that the pattern is found in much longer responses, and `follows` that it
-    goes with particular instructions."""
+    """`with_length` says that the pattern is found in much longer responses, and `follows` that an
+    instruction may have asked for it."""
     if pattern.kind in ("brevity", "length"):
         wording = _SHORTER if pattern.kind == "brevity" else _LONGER
         return any(map(wording.search, _instructions(prompt)))
