@@ -72,8 +72,11 @@ def write_data(folder):
         write_rows(folder / name, pairs)
     for name in ("helpful-base/train", "helpful-online/train"):
         write_rows(folder / hub / f"{name}.jsonl", pairs)
-    for name in ("eval.jsonl", "my-cases.jsonl", f"{hub}/helpful-base/test.jsonl"):
+    for name in ("eval.jsonl", "my-cases.jsonl"):
         write_rows(folder / name, others)
+    helpful = {"train": pairs, "train-2000": pairs, "eval": others, "eval-400": others}
+    for name, rows in helpful.items():
+        write_rows(folder / "hh-helpful" / f"{name}.jsonl", rows)
     for name, rows in (("prompts.txt", pairs), ("test.txt", others)):
         (folder / name).write_text("".join(row["prompt"] + "\n" for row in rows))
     write_rows(
