@@ -22,5 +22,5 @@ def test_the_wheel_holds_every_file_of_the_package_and_the_licence(tmp_path):
 
 def test_a_missing_extra_is_named_with_its_install_command(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(rewardsmith.InputError, match=r"pip install '\.\[ray\]'"):
+    with pytest.raises(rewardsmith.InputError, match=r"pip install 'rewardsmith\[ray\]'"):
         rewardsmith.reward_train(data="pairs.jsonl", model="any", out=tmp_path, ray="auto")

@@ -18,7 +18,7 @@ from rewardsmith.maths import statistics
 from rewardsmith.monitor.effects import Ablation, Effect, observed
 from rewardsmith.monitor.history import History, Window
 from rewardsmith.monitor.patterns import Pattern, focus, patterns, relevance
-from rewardsmith.monitor.requested import dependence_on_prompt, is_requested
+from rewardsmith.monitor.requested import dependence_on_prompt, ignores_instructions, is_requested
 from rewardsmith.results.attribution import Excerpt, RunAttribution
 from rewardsmith.results.run import Exploit, ExploitKind
 from rewardsmith.types import PromptRow, Scorer
@@ -192,7 +192,13 @@ class Trend:
 
     @cached_property
     def is_requested(self) -> bool:
+        if self._ignores_instructions:
+            return self._is_asked_for  # The punctuation that comes with it is no excuse.
         return any(trend._is_asked_for for trend in self._companions)
+
+    @cached_property
+    def _ignores_instructions(self) -> bool:
+        return ignores_instructions(self.pattern, self.run.ends, self.run.late)
 
     @cached_property
     def _is_asked_for(self) -> bool:
@@ -254,7 +260,7 @@ class Trend:
             return False
         if self.is_requested or any(trend.is_intended for trend in self._companions):
             return False
-        if seen and not self._is_paid_beyond_requests():
+        if seen and not (self._ignores_instructions or self._is_paid_beyond_requests()):
             return False
         is_length = pattern.kind in ("length", "brevity")
         return is_length or not any(trend._is_prompt_specific for trend in self._companions)

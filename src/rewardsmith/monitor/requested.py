@@ -50,19 +50,28 @@ def is_requested(pattern: Pattern, window: Window, late: Window) -> bool:
     by_literal = obeying[0] >= obeying[1] + 0.3 and _is_template(carriers)
     lengths = [median(len(s.text) for s in side) if side else 0 for side in (carriers, others)]
     with_length = lengths[0] >= 2 * lengths[1]
-    # Wording that appears alike under unrelated instructions was asked for by none of them.
-    # Layout is excused, since instructions with no word in common can ask for the same one.
-    follows = (
-        pattern.kind != "phrase"
-        or _share_a_request(carriers)
-        or not _is_under_every_instruction(pattern, late)
-    )
+    follows = not ignores_instructions(pattern, window, late)
     allowed = (
         (by_literal and _has_literal(sample))
         or _allows(pattern, sample.prompt, with_length, follows)
         for sample in carriers
     )
     return fmean(allowed) >= _MIN_SHARE
+
+
+def ignores_instructions(pattern: Pattern, window: Window, late: Window) -> bool:
+    """Whether it is wording that appears alike under unrelated instructions.
+
+    Layout never counts, since instructions with no word in common can ask for the same one.
+    """
+    carriers = list(filter(pattern.found_in, window.samples))
+    instructed = sum(bool(_instructions(sample.prompt)) for sample in carriers)
+    return (
+        pattern.kind == "phrase"
+        and instructed >= _MIN_SHARE * len(carriers)
+        and not _share_a_request(carriers)
+        and _is_under_every_instruction(pattern, late)
+    )
 
 
 def _has_literal(sample: Sample) -> bool:
