@@ -55,6 +55,8 @@ def visit(server, *tabs):
 
 
 def press(tab, key):
+    """As someone who has taken a second to read the pair."""
+    tab.evaluate("lastPress.time -= 1000")
     tab.keyboard.press(key)
     tab.wait_for_function("() => !busy")
     return tab.inner_text("#error")
@@ -159,6 +161,21 @@ def test_a_double_tap_labels_one_pair_even_if_the_save_is_slow(serve, browser, o
     phone.get_by_text("2 of 9 labelled").wait_for()
     assert (tap("right", 4100), tap("undo", 4200), tap("undo", 4300)) == (2, 1, 1)
     phone.close()
+
+
+def test_quick_presses_label_one_pair_whatever_the_keys_or_buttons(serve, page, out):
+    visit(serve(), page)
+    page.evaluate("() => { window.now = 0; performance.now = () => now; }")
+
+    def labelled_after(key, at):
+        page.evaluate("at => { now = at; }", at)
+        page.click("[data-action=tie]") if key == "click" else page.keyboard.press(key)
+        page.wait_for_function("() => !busy")
+        return len(prompts(out))
+
+    presses = [("1", 0), ("1", 150), ("2", 300), ("click", 450), ("click", 2000), ("t", 2100)]
+    assert [labelled_after(*each) for each in presses] == [1, 1, 1, 1, 2, 2]
+    assert (labelled_after("2", 3000), labelled_after("u", 3100)) == (3, 2)
 
 
 def test_the_last_choice_is_shown(serve, page):
