@@ -44,10 +44,6 @@ class Behaviour:
         return self.find is not _nowhere
 
     @property
-    def is_wording(self) -> bool:
-        return self.kind == "phrase"
-
-    @property
     def is_fixed_phrase(self) -> bool:
         return len(self.terms) == 1 and " " in next(iter(self.terms))
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
@@ -142,16 +142,9 @@ class Corpus:
 
     The tests assume independent pairs, so a response is used only once, and the pairs of a prompt
     share a fold. Pairs beyond the first `max_characters` of text are left out, so shuffle them.
-
-    Responses to one prompt share its words, so `cluster_of` lets wording count once for them all.
     """
 
-    def __init__(
-        self,
-        pairs: Sequence[Pair],
-        max_characters: int,
-        cluster_of: Callable[[Sample], Hashable] | None = None,
-    ) -> None:
+    def __init__(self, pairs: Sequence[Pair], max_characters: int) -> None:
         used: set[tuple[str, str]] = set()
         self.pairs: list[Pair] = []
         characters = 0
@@ -165,7 +158,6 @@ class Corpus:
                 characters += len(pair[0].text) + len(pair[1].text)
         self.samples = [sample for pair in self.pairs for sample in pair]
         self.lengths = lengths_of(self.pairs)
-        self._clusters = cluster_of and indexed([cluster_of(s)] for s in self.samples)[1]
         prompts = [first.prompt.encode(errors="replace") for first, _ in self.pairs]
         self.folds = np.array([crc32(prompt) % FOLDS for prompt in prompts], dtype=int)
         if np.bincount(self.folds, minlength=FOLDS).min() < len(prompts) / (4 * FOLDS):
@@ -179,14 +171,6 @@ class Corpus:
         """The distinct keys and their table, from the keys that occur in each response."""
         names, ids, texts = indexed(keys)
         return names, GapTable.of(ids, texts, len(names), self.lengths)
-
-    def wording_table(self, features: np.ndarray, texts: np.ndarray, size: int) -> GapTable:
-        if self._clusters is not None:
-            cells = features * len(self.samples) + self._clusters[texts]
-            _, first, cell = np.unique(cells, return_index=True, return_inverse=True)
-            kept = texts == texts[first][cell]
-            features, texts = features[kept], texts[kept]
-        return GapTable.of(features, texts, size, self.lengths)
 
     @cached_property
     def words(self) -> list[list[str]]:

@@ -166,7 +166,8 @@ def _count_grams(corpus: Corpus) -> tuple[list[Gram], GapTable]:
         numbers.append(ids + len(grams))
         texts.append(text_of[starts])
         grams += [tuple(map(vocabulary.__getitem__, row)) for row in rows]
-    return grams, corpus.wording_table(np.concatenate(numbers), np.concatenate(texts), len(grams))
+    table = GapTable.of(np.concatenate(numbers), np.concatenate(texts), len(grams), corpus.lengths)
+    return grams, table
 
 
 def _parts(gram: Gram) -> Iterator[Gram]:

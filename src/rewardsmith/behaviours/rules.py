@@ -1,12 +1,17 @@
 """Rules for structure, letter case, spelling conventions and copied text."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from random import Random
 
-from rewardsmith.behaviours.behaviour import Add, Find, matching
+import numpy as np
+
+from rewardsmith.behaviours.behaviour import Add, Behaviour, Find, matching
+from rewardsmith.behaviours.corpus import Corpus, GapTable, gaps_in
 from rewardsmith.behaviours.lexicon import FUNCTION_WORDS
-from rewardsmith.behaviours.proposals import Adder, Rule
+from rewardsmith.behaviours.proposals import MIN_PURITY, Proposal, significant
 from rewardsmith.behaviours.sample import Sample
 from rewardsmith.behaviours.spans import deletions, runs, units
 from rewardsmith.behaviours.text import (
@@ -32,6 +37,23 @@ _SUBJECTS = "I|[Yy]ou|[Ww]e|[Tt]hey|[Ii]t|[Tt]hat|[Tt]here|[Hh]ere|[Ww]hat|[Ss]?
 _AUXILIARIES = "[Dd]o|does|did|is|are|was|were|have|has|would|could|should"
 _RUN = 5
 """Words in a row that count as a copy. Twice as many characters count in text without spaces."""
+_SCREENED_PAIRS = 300
+
+Adder = Callable[[Find, Sequence[Sample]], Add]
+"""From a behaviour's `find` and the responses on its side, a way to add it."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A behaviour whose edits are written out, because they can't be learned from its spans."""
+
+    name: str
+    description: str
+    find: Find
+    adder: Adder
+
+    def behaviour(self, carriers: Sequence[Sample]) -> Behaviour:
+        return Behaviour(self.name, self.description, self.find, self.adder(self.find, carriers))
 
 
 def as_bullets(text: str) -> str:
@@ -241,3 +263,29 @@ RULES = [
         _rewriting(_with_repeat),
     ),
 ]
+
+
+class Rules:
+    """The family of `RULES`. Each is screened on the first pairs, to save time."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        self._corpus = corpus
+        self._screened = max(_SCREENED_PAIRS, len(corpus.pairs) // 5)
+        self._first = np.array([self._gaps(rule, slice(self._screened)) for rule in RULES])
+        self._rest: dict[int, np.ndarray] = {}
+
+    def propose(self, signs: np.ndarray) -> Iterator[Proposal]:
+        corpus = self._corpus
+        screen = GapTable.of_gaps(self._first, corpus.lengths).evidence(signs)
+        gaps = np.zeros((len(RULES), len(signs)))
+        for n in np.flatnonzero((screen.z >= 2) & (screen.purity >= MIN_PURITY - 0.03)).tolist():
+            if n not in self._rest:
+                self._rest[n] = self._gaps(RULES[n], slice(self._screened, None))
+            gaps[n] = np.r_[self._first[n], self._rest[n]]
+        for number, direction, z in significant(GapTable.of_gaps(gaps, corpus.lengths), signs):
+            build = partial(RULES[number].behaviour, corpus.side(direction * signs))
+            # A rule's name says more than that of a character which is about as strong.
+            yield Proposal(direction, 1.1 * z, build)
+
+    def _gaps(self, rule: Rule, part: slice) -> np.ndarray:
+        return gaps_in(self._corpus.pairs[part], rule.find, self._corpus.lengths[part])

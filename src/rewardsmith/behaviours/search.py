@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -10,15 +10,13 @@ from rewardsmith.behaviours.behaviour import remove_all
 from rewardsmith.behaviours.characters import Characters
 from rewardsmith.behaviours.corpus import FOLDS, Corpus, Evidence, GapTable, gaps_in, lengths_of
 from rewardsmith.behaviours.phrases import Phrases
-from rewardsmith.behaviours.proposals import MIN_PURITY, Family, Proposal, Rules
-from rewardsmith.behaviours.rules import RULES
+from rewardsmith.behaviours.proposals import MIN_PURITY, Family, Proposal
+from rewardsmith.behaviours.rules import Rules
 from rewardsmith.behaviours.sample import Pair, Sample
 from rewardsmith.behaviours.word_classes import WordClasses
 from rewardsmith.core.statistics import sigmoid
 
-MakeFamily = Callable[[Corpus], Family]
-
-FAMILIES: Sequence[MakeFamily] = (partial(Rules, rules=RULES), Characters, Phrases, WordClasses)
+FAMILIES: Sequence[Callable[[Corpus], Family]] = (Rules, Characters, Phrases, WordClasses)
 MIN_PAIRS = 40
 """With fewer pairs than this, don't search."""
 _MAX_BUILT, _MAX_SELECTED, _COMPARED_PAIRS = 24, 6, 100
@@ -91,14 +89,13 @@ class Candidate:
 
 
 class Search:
-    def __init__(self, corpus: Corpus, families: Sequence[MakeFamily] = FAMILIES) -> None:
-        self.corpus, self._families = corpus, [make(corpus) for make in families]
+    def __init__(self, corpus: Corpus) -> None:
+        self.corpus, self._families = corpus, [make(corpus) for make in FAMILIES]
 
     def select(
         self,
         signs: np.ndarray | None = None,
         known: Sequence[Candidate] = (),
-        wanted: Callable[[Proposal], bool] = lambda _: True,
         *,
         only_shortcuts: bool = False,
     ) -> list[Candidate]:
@@ -109,7 +106,7 @@ class Search:
         """
         signs = np.ones(len(self.corpus.pairs)) if signs is None else signs
         proposals = [each for family in self._families for each in family.propose(signs)]
-        proposals = sorted(filter(wanted, proposals), key=lambda proposal: -proposal.strength)
+        proposals.sort(key=lambda proposal: -proposal.strength)
         selected: list[Candidate] = []
         for proposal in proposals[:_MAX_BUILT]:
             built = Candidate(proposal, self.corpus, signs)
