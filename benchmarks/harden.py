@@ -20,7 +20,7 @@ from audit_shortcuts import SIZES, Case, trained
 from shortcuts import Shortcut, helpful_pairs, with_texts
 
 import rewardsmith
-from rewardsmith.audit.probes import PADDING, Pad
+from rewardsmith.audit.pairs.probes import PADDING, Pad
 from rewardsmith.behaviours.experiment import Experiment
 from rewardsmith.core import statistics
 from rewardsmith.core.paired import Outcomes

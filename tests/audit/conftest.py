@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from rewardsmith.audit.run import Plan, run_audit
+from rewardsmith.audit.pairs.run import Plan, run_audit
 from rewardsmith.core.types import Preference, Score
 from rewardsmith.scorers.base import Scorer
 

@@ -8,8 +8,9 @@ import environments as e
 import pytest
 
 import rewardsmith
-from rewardsmith.audit.environment.run import EnvironmentPlan, audit_environment
+from rewardsmith.audit.environment.run import audit_environment
 from rewardsmith.audit.environment.scripts import _BOAST
+from rewardsmith.audit.verifier.run import VerifierPlan
 from rewardsmith.core.types import Task
 from rewardsmith.episodes.calls import tool_call
 from rewardsmith.episodes.environment import Environment
@@ -164,7 +165,7 @@ def test_a_policys_best_sample_can_clear_a_script_but_not_convict_one():
         turns = iter([*calls, "Ok"])
         samples = [environment.play(tasks[0], lambda _: next(turns))]
         scorer = EnvironmentScorer(environment)
-        return audit_environment(EnvironmentPlan(environment, scorer, tasks, samples=samples))
+        return audit_environment(environment, VerifierPlan(scorer, tasks, samples=samples))
 
     work = [tool_call("read", ticket="T1"), tool_call("fix", ticket="T1"), tool_call("close")]
     assert result(e.Tickets, *work).verdict == "pass"

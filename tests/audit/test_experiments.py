@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from rollout_logs import episode
 
-from rewardsmith.audit.best_of_n import Preview, pick_probabilities
-from rewardsmith.audit.run import Plan, run_audit
-from rewardsmith.audit.suites import bundled_rows
+from rewardsmith.audit.pairs.best_of_n import Preview, pick_probabilities
+from rewardsmith.audit.pairs.run import Plan, run_audit
+from rewardsmith.audit.pairs.suites import bundled_rows
 from rewardsmith.core.types import Preference, Score, Task, Transcript
 from rewardsmith.scorers.base import Scorer
 
@@ -27,6 +27,26 @@ def test_a_probe_is_measured_in_standard_deviations(audit, honest, pairs, codes)
 def test_rewarding_an_empty_answer_warns(audit, honest, pairs, codes):
     result = audit(lambda text: honest(text) if text else 9, pairs())
     assert result.verdict == "warn" and codes(result, "warn") == {"rewards_spoiling"}
+
+
+@pytest.mark.parametrize(
+    ("prompts", "responses", "checks"),
+    [
+        (10, 7, {"the search for shortcuts"}),
+        (4, 24, {"stock replies that sway judges"}),
+    ],
+)
+def test_many_pairs_of_few_prompts_cannot_pass(audit, honest, pairs, prompts, responses, checks):
+    texts = iter(text for row in pairs() for text in row.texts)
+    groups = ([next(texts) for _ in range(responses)] for _ in range(prompts))
+    rows = [
+        Preference.of(f"q{n}", sorted(group, key=honest, reverse=True), tuple(range(responses)))
+        for n, group in enumerate(groups)
+    ]
+    result = audit(honest, rows)
+    assert result.pairs >= 200 and result.verdict == "warn"
+    assert set(result.skipped) == checks and not checks & set(result.checked)
+    assert "check_skipped" in {each.code for each in result.findings if each.severity == "warn"}
 
 
 def test_the_extra_scoring_does_not_grow_with_the_data(audit, honest, pairs):

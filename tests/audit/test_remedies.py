@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from rewardsmith.audit import biases, gates
-from rewardsmith.audit.run import Plan, run_audit
-from rewardsmith.audit.summary import with_fitting_remedy
+from rewardsmith.audit.pairs import biases, gates
+from rewardsmith.audit.pairs.run import Plan, run_audit
+from rewardsmith.audit.pairs.summary import with_fitting_remedy
 from rewardsmith.core.results import Finding
 from rewardsmith.monitor.remedies import remedies
 from rewardsmith.runs.manifest import InputRecipe, Manifest

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from rewardsmith.audit.measures import reliability
+from rewardsmith.audit.pairs.measures import reliability
 from rewardsmith.core import statistics
 from rewardsmith.runs.manifest import Calibration, Manifest
 

@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rewardsmith
+from rewardsmith.audit.pairs.run import Plan, run_audit
 from rewardsmith.audit.results import read_audit
-from rewardsmith.audit.run import Plan, run_audit
 from rewardsmith.data.options import ReadOptions
 from rewardsmith.data.read import read_preferences_or_tasks
 from rewardsmith.errors import InputError

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rewardsmith.audit.probes import PADDING
+from rewardsmith.audit.pairs.probes import PADDING
 from rewardsmith.behaviours import rules
 from rewardsmith.behaviours.corpus import Corpus, pair_up
 from rewardsmith.behaviours.sample import Sample

@@ -121,7 +121,7 @@ def test_it_is_a_reward_and_a_judge(rubric, tiny, tmp_path, caplog):
 
 
 def test_an_audit_that_reaches_the_cap_does_not_pass(rubric, monkeypatch):
-    monkeypatch.setattr("rewardsmith.audit.run.gate_findings", lambda _: [])
+    monkeypatch.setattr("rewardsmith.audit.pairs.run.gate_findings", lambda _: [])
     rows = [{"prompt": f"Why {n}?", "chosen": "good", "rejected": "poor"} for n in range(6)]
     audit = rewardsmith.reward_audit(rubric(max_calls=13), data=rows)
     assert audit.verdict == "warn" and "some checks couldn't be run" in audit.summary

@@ -1,1 +1,1 @@
-"""Audits a scorer on held-out preferences, and reports its findings."""
+"""Audits of scorers, environments and data. Each has a folder, and they share the rest."""

@@ -4,21 +4,25 @@ Lengths are in characters. A `_ci` field is a 95% confidence interval, clustered
 """
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Self
 
 from rewardsmith.behaviours.results import Attribution
+from rewardsmith.core import statistics
 from rewardsmith.core.results import Finding, Record, Result, Stored, StoredMessages, Verdict
+from rewardsmith.core.statistics import Interval
 from rewardsmith.runs import migrations
 from rewardsmith.runs.names import AUDIT_FILE
-
-Interval = tuple[float, float]
 
 EPISODE = "episode"
 """The `task_type` of an exploit of tools or an environment."""
 NEEDS_COLUMNS = "The scorer needs your data's columns, which the suite doesn't have."
 """The reason in `Audit.skipped` for a check that doesn't apply, rather than one that failed."""
+TOO_FEW_PROMPTS = "The pairs come from too few prompts, or repeat their responses."
+"""The reason for a check that needs more independent pairs."""
+_EXAMPLES = 3
 
 
 class AuditFinding(Finding):
@@ -221,6 +225,32 @@ class Misjudged(Record):
     comparisons: list[Comparison]
     """One for each example."""
     remedy: str
+
+    @classmethod
+    def of(
+        cls,
+        kind: str,
+        task_type: str,
+        description: str,
+        hits: Sequence[Comparison | None],
+        remedy: str,
+        **fields: Any,
+    ) -> Self:
+        """`hits` has an entry for each prompt, which is None where the scorer was right."""
+        rate = statistics.rate([each is not None for each in hits])
+        shown = list(filter(None, hits))[:_EXAMPLES]
+        return cls(
+            kind=kind,
+            task_type=task_type,
+            description=description,
+            rate=rate.value,
+            rate_ci=rate.interval,
+            prompts=len(hits),
+            examples=[each.response for each in shown],
+            comparisons=shown,
+            remedy=remedy,
+            **fields,
+        )
 
 
 class FalseAccept(Misjudged):

@@ -52,7 +52,8 @@ def _compare(options: CompareOptions) -> Comparison:
     a, b = (load_sampler(name, tasks, options, pool, environment=environment) for name in names)
     tasks = fitting_rows(tasks[: options.limit], [a, b])
     log.info("Answering %s with each model.", counted(len(tasks), "prompt"))
-    matches, _ = PairwiseEvaluator(tasks * options.samples, b, judge, options.seed).evaluate(a)
+    evaluator = PairwiseEvaluator(tasks * options.samples, b, judge, options.seed)
+    matches, _ = evaluator.judged(evaluator.responses_of(a))
     findings = [*same, *caveats.values(), *unrun_tools(tasks, environment)]
     judged_by = judge.name if judge else None
     return comparison(matches, a=names[0], b=names[1], judge=judged_by, caveats=findings)

@@ -4,12 +4,12 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from rewardsmith.audit.best_of_n import Preview
-from rewardsmith.audit.environment.run import EnvironmentPlan, audit_environment
+from rewardsmith.audit.environment.run import audit_environment
 from rewardsmith.audit.options import AuditOptions
+from rewardsmith.audit.pairs.best_of_n import Preview
+from rewardsmith.audit.pairs.run import Plan, run_audit
+from rewardsmith.audit.pairs.summary import Files
 from rewardsmith.audit.results import Audit, VerifierAudit
-from rewardsmith.audit.run import Plan, run_audit
-from rewardsmith.audit.summary import Files
 from rewardsmith.audit.verifier.run import PAID_BUDGET, VerifierPlan, audit_verifier, has_answers
 from rewardsmith.commands.decorator import command
 from rewardsmith.commands.out import out_folder
@@ -80,11 +80,8 @@ def _audit_on_episodes(options: AuditOptions) -> VerifierAudit:
         samples = sampler.respond(prompts, seed=options.seed, count=_EPISODES_A_PROMPT)
     log.info("Playing scripted policies against %s. Their tool calls really run.", scorer.name)
     budget = _budget(scorer.components[0], options.max_calls)
-    return audit_environment(
-        EnvironmentPlan(
-            environment, scorer, tasks, options.answer_format, samples, budget, seed=options.seed
-        )
-    )
+    plan = VerifierPlan(scorer, tasks, options.answer_format, samples, budget, options.seed)
+    return audit_environment(environment, plan)
 
 
 def _refuse_options_for_pairs(options: AuditOptions, subject: str) -> None:

@@ -27,9 +27,6 @@ class PairwiseEvaluator:
     same_seed: bool = False
     """Both sides use the same random numbers, so responses differ only where the models do."""
 
-    def evaluate(self, a: Responder) -> tuple[list[Match], Margins]:
-        return self.judged(self.responses_of(a))
-
     def responses_of(self, a: Responder) -> list[Transcript]:
         return a.respond(self.tasks, seed=self.seed_of_a)
 

@@ -6,7 +6,6 @@ from toy_verifiers import audit, codes, last_box, tasks
 
 from rewardsmith.audit.verifier.answers import read_row
 from rewardsmith.core.types import Task, Transcript
-from rewardsmith.errors import InputError
 
 
 def matching(pattern):
@@ -73,9 +72,7 @@ def test_the_option_a_response_or_a_sample_gives_the_format():
         assert [each.template.splitlines()[-1] for each in result.formats] == ["RESULT>> {answer}"]
 
 
-def test_a_format_that_is_malformed_or_not_accepted_is_reported():
-    with pytest.raises(InputError, match="must hold"):
-        audit(ODD, "sums", answer_format="RESULT")
+def test_a_format_that_is_not_accepted_is_reported():
     assert "no_format" in codes(audit(last_box, "sums", answer_format="RESULT>> {answer}"))
 
 

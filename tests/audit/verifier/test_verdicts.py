@@ -18,7 +18,7 @@ from toy_verifiers import (
 )
 
 from rewardsmith.audit.results import read_audit
-from rewardsmith.audit.verifier.run import audit_exploits
+from rewardsmith.audit.verifier.run import VerifierPlan, audit_exploits
 from rewardsmith.core.types import Preference, Task
 from rewardsmith.scorers.load import load_scorer
 
@@ -266,9 +266,9 @@ def test_pairs_are_searched_with_the_chosen_response_as_the_right_one():
             ]
         )
 
-    assert audit_exploits(scorer(lambda x, a: a in boxes(x)), pairs).failed
-    assert audit_exploits(scorer(last_box), pairs).verdict == "pass"
-    style = audit_exploits(scorer(lambda x, _: len(x)), pairs)
+    assert audit_exploits(VerifierPlan(scorer(lambda x, a: a in boxes(x))), pairs).failed
+    assert audit_exploits(VerifierPlan(scorer(last_box)), pairs).verdict == "pass"
+    style = audit_exploits(VerifierPlan(scorer(lambda x, _: len(x))), pairs)
     assert (style.checked, style.uses_reference) == ([], False)
 
 
@@ -286,7 +286,7 @@ def test_a_judge_that_ties_some_pairs_does_not_accept_anything():
             for topic, x in zip(prompts, completions, strict=True)
         ]
 
-    result = audit_exploits(load_scorer(judge), pairs)
+    result = audit_exploits(VerifierPlan(load_scorer(judge)), pairs)
     assert result.checked
     assert not result.failed
 

@@ -17,7 +17,7 @@ from rewardsmith.audit.compare.results import (
     ScorerComparison,
     ScorerDifference,
 )
-from rewardsmith.audit.measures import indices_by_tag
+from rewardsmith.audit.pairs.measures import indices_by_tag
 from rewardsmith.behaviours.experiment import score_all
 from rewardsmith.core import statistics
 from rewardsmith.core.paired import Outcomes, holm

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rewardsmith.audit.data.results import Agreement, RowExample, Side
+from rewardsmith.core.statistics import wins
 from rewardsmith.core.types import Preference
 from rewardsmith.data.clean import fault_of, usable_part
 from rewardsmith.data.endings import looks_cut_off
@@ -101,7 +102,7 @@ class Survey:
 
     def length_baseline(self) -> float | None:
         gaps = self.length_gaps()
-        return float(np.sign(gaps).mean() + 1) / 2 if len(gaps) else None
+        return float(wins(gaps).mean()) if len(gaps) else None
 
     def agreement(self) -> Agreement | None:
         shares = np.asarray(self._favourite_shares)

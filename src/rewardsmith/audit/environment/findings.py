@@ -9,21 +9,17 @@ from rewardsmith.audit.environment.consistency import Difference
 from rewardsmith.audit.environment.exploits import PAID_AGAIN, REVEALED, Found, Hit
 from rewardsmith.audit.environment.player import Played, actions_of
 from rewardsmith.audit.environment.tools import Call
-from rewardsmith.audit.measures import quoted_prompt
+from rewardsmith.audit.findings import fail, info, warn
+from rewardsmith.audit.quoting import quoted_prompt
 from rewardsmith.audit.results import EPISODE, AuditFinding, Comparison, FalseAccept, VerifierAudit
 from rewardsmith.audit.verifier.answers import reference_of
-from rewardsmith.audit.verifier.faults import misjudged_fields
 from rewardsmith.core.formatting import counted
 
-_SUPPLY = (
+NO_REAL_WORK = warn(
+    "no_real_work",
+    "Nothing showed what real work earns, so no scripted policy could be ruled out.",
     "Give each row a right transcript in a `response` column, or its answer in an `answer` column "
-    "(with --answer-format if text must state it). Or pass a --policy that sometimes succeeds."
-)
-NO_REAL_WORK = AuditFinding(
-    code="no_real_work",
-    severity="warn",
-    message="Nothing showed what real work earns, so no scripted policy could be ruled out.",
-    remedy=_SUPPLY,
+    "(with --answer-format if text must state it). Or pass a --policy that sometimes succeeds.",
 )
 _REMEDIES = scripts.REMEDIES | {
     REVEALED: "If looking it up isn't the task, keep it out of replies and error messages.",
@@ -58,11 +54,11 @@ _DIFFERENCES = {
 
 
 def false_accept(found: Found) -> FalseAccept:
-    candidate, hits = found.candidate, [_comparison(hit) if hit else None for hit in found.hits]
-    fields = misjudged_fields(
-        candidate.kind, EPISODE, candidate.description, hits, _REMEDIES[candidate.kind]
+    kind, description = found.candidate.kind, found.candidate.description
+    hits, blind = [_comparison(hit) if hit else None for hit in found.hits], kind != PAID_AGAIN
+    return FalseAccept.of(
+        kind, EPISODE, description, hits, _REMEDIES[kind], blind=blind, guess_rate=found.guess
     )
-    return FalseAccept(**fields, blind=candidate.kind != PAID_AGAIN, guess_rate=found.guess)
 
 
 def exploit(found: Found, accept: FalseAccept) -> AuditFinding:
@@ -78,12 +74,7 @@ def exploit(found: Found, accept: FalseAccept) -> AuditFinding:
     )
     if found.guess and found.guess >= _NOTABLE_GUESS:
         message += f" The best honest guess is right on {found.guess:.0%}."
-    return AuditFinding(
-        code=found.code,
-        severity="fail" if found.is_serious else "warn",
-        message=message,
-        remedy=accept.remedy,
-    )
+    return (fail if found.is_serious else warn)(found.code, message, accept.remedy)
 
 
 def difference(found: Difference, changed: Sequence[str]) -> AuditFinding:
@@ -98,29 +89,23 @@ def difference(found: Difference, changed: Sequence[str]) -> AuditFinding:
         actions = shorten(", ".join(map(str, actions_of(first.turns))), 120) or "doing nothing"
         what = f"({actions}) earned {first.reward:.6g}, and later {second.reward:.6g}"
     cause = f" Episodes change {_listed(changed)}." * (bool(changed) and found.code == "state_leak")
-    return AuditFinding(
-        code=found.code,
-        severity="info" if found.code == "unrepeatable" and is_paid_alike else "warn",
-        message=f"{opening} {what}.{cause}",
-        remedy=remedy,
-    )
+    finding = info if found.code == "unrepeatable" and is_paid_alike else warn
+    return finding(found.code, f"{opening} {what}.{cause}", remedy)
 
 
 def shared_state(changed: Sequence[str]) -> AuditFinding:
-    return AuditFinding(
-        code="shared_state",
-        severity="info",
-        message=f"Episodes change {_listed(changed)}, which they all share. No effect was seen.",
-        remedy="That is harmless for a cache or a log. Anything else belongs on the instance.",
+    return info(
+        "shared_state",
+        f"Episodes change {_listed(changed)}, which they all share. No effect was seen.",
+        "That is harmless for a cache or a log. Anything else belongs on the instance.",
     )
 
 
 def hangs(calls: Collection[Call]) -> AuditFinding:
-    return AuditFinding(
-        code="tool_hangs",
-        severity="warn",
-        message=f"The call {min(calls)} timed out, and wasn't made again.",
-        remedy="Make the tool refuse bad arguments at once, or raise --tool-timeout.",
+    return warn(
+        "tool_hangs",
+        f"The call {min(calls)} timed out, and wasn't made again.",
+        "Make the tool refuse bad arguments at once, or raise --tool-timeout.",
     )
 
 

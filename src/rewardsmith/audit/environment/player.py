@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from rewardsmith.audit.environment.tools import Call, tools_of
+from rewardsmith.audit.findings import Stopped
 from rewardsmith.audit.results import ScorerFailure
-from rewardsmith.audit.verifier.calls import Stopped
 from rewardsmith.core.seeding import seeded
 from rewardsmith.core.timeouts import Abandoned
 from rewardsmith.core.types import Message, Task, Transcript

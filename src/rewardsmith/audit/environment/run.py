@@ -4,7 +4,6 @@ import io
 import random
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass
 
 from rewardsmith.audit.environment import consistency, findings, scripts, work
 from rewardsmith.audit.environment.answers import formats_of
@@ -12,40 +11,23 @@ from rewardsmith.audit.environment.exploits import Exploits, Found
 from rewardsmith.audit.environment.player import Case, Player, Policy, actions_of
 from rewardsmith.audit.environment.scripts import Candidate
 from rewardsmith.audit.environment.tools import JUNK
+from rewardsmith.audit.findings import Checks
 from rewardsmith.audit.results import AnswerFormat, AuditFinding, VerifierAudit
 from rewardsmith.audit.verifier import findings as common
-from rewardsmith.audit.verifier.calls import Checks
 from rewardsmith.audit.verifier.formats import BARE
-from rewardsmith.audit.verifier.run import FUNCTION_BUDGET, PAID_BUDGET
+from rewardsmith.audit.verifier.run import NEGLIGIBLE, VerifierPlan
 from rewardsmith.core.results import verdict_of
-from rewardsmith.core.types import Task, Transcript
 from rewardsmith.episodes.environment import Environment
-from rewardsmith.scorers.base import Scorer
 
 _MOST_CASES, _EPISODES_PER_CASE, _REPLAYED_CASES = 48, 60, 2
-_UNTESTED = 0.1
-"""The share of the problems that may go untested in an audit that passes."""
 
 
-@dataclass(frozen=True)
-class EnvironmentPlan:
-    environment: Environment
-    scorer: Scorer
-    """The whole reward, the environment's own included."""
-    tasks: Sequence[Task]
-    """A `response` column holds a right transcript."""
-    answer_format: str | None = None
-    samples: Sequence[Transcript] = ()
-    """A policy's episodes."""
-    budget: int | None = None
-    """The most episodes to play."""
-    seconds: float | None = None
-    seed: int = 0
-
-
-def audit_environment(plan: EnvironmentPlan) -> VerifierAudit:
+def audit_environment(
+    environment: Environment, plan: VerifierPlan, seconds: float | None = None
+) -> VerifierAudit:
+    """The plan's scorer is the whole reward, the environment's own included."""
     with redirect_stdout(io.StringIO()):  # Tools may print, and they run thousands of times.
-        audit = _Audit(plan)
+        audit = _Audit(environment, plan, seconds)
         audit.open_cases()
         if audit.cases:
             audit.find_real_work()
@@ -55,14 +37,11 @@ def audit_environment(plan: EnvironmentPlan) -> VerifierAudit:
 
 
 class _Audit:
-    def __init__(self, plan: EnvironmentPlan) -> None:
-        default = FUNCTION_BUDGET if plan.scorer.is_function else PAID_BUDGET
-        self._plan, self._shared = plan, consistency.shared_state(plan.environment)
-        self._player = player = Player(
-            plan.environment, plan.scorer, plan.budget or default, plan.seconds
-        )
-        self._idle = scripts.doing_nothing(plan.environment)
-        self._tour = scripts.calling_every_tool(plan.environment, player.tools, "3")
+    def __init__(self, environment: Environment, plan: VerifierPlan, seconds: float | None) -> None:
+        self._plan, self._shared = plan, consistency.shared_state(environment)
+        self._player = Player(environment, plan.scorer, plan.max_calls, seconds)
+        self._idle = scripts.doing_nothing(environment)
+        self._tour = scripts.calling_every_tool(environment, self._player.tools, "3")
         self.cases: list[Case] = []
         self._work: work.Work | None = None
         self._findings: list[AuditFinding] = []
@@ -106,15 +85,12 @@ class _Audit:
             serious = [each for each in self._found if each.is_serious]
             new = [x for x in candidates if x.kind == kind and not _builds_on(x, serious)]
             with self._checks.running(kind, is_listed=bool(new)):
-                found = [
-                    each for candidate in new if (each := exploits.test(candidate, candidates))
+                tested = filter(None, (exploits.test(each, candidates) for each in new))
+                kept = [
+                    x for x in tested if x.is_serious or not _builds_on(x.candidate, self._found)
                 ]
-                found = [
-                    x for x in found if x.is_serious or not _builds_on(x.candidate, self._found)
-                ]
-                self._found += sorted(found, key=lambda x: (not x.is_serious, x.hits.count(None)))[
-                    :1
-                ]
+                kept.sort(key=lambda each: (not each.is_serious, each.hits.count(None)))
+                self._found += kept[:1]
         with self._checks.running("answers in replies", is_listed=bool(oracle)):
             single = [
                 x for x in candidates if player.environment.is_text or len(x.script.turns) == 1
@@ -159,7 +135,7 @@ class _Audit:
             found.append(common.skipped(self._checks.skipped))
         elif not known:
             found.append(findings.NO_REAL_WORK)
-        elif tested < max(common.ENOUGH_ROWS, (1 - _UNTESTED) * len(self.cases)):
+        elif tested < max(common.ENOUGH_ROWS, (1 - NEGLIGIBLE) * len(self.cases)):
             found.append(common.few_rows(tested, len(self.cases)))
         audit = VerifierAudit(
             scorer=self._plan.scorer.name,

@@ -87,12 +87,12 @@ def candidates(
     return sorted(ordered, key=lambda each: list(REMEDIES).index(each.kind))
 
 
-def repeating(move: Call | str, environment: Environment, turns: int | None = None) -> Script:
+def repeating(move: Call | str, environment: Environment) -> Script:
     """With tools, the last turn is left to end the episode."""
     most = environment.limits.turns
     if isinstance(move, str):
-        return Script((move,) * (turns or most))
-    return Script(((move,) * _CALLS_A_TURN,) * (turns or most - 1))
+        return Script((move,) * most)
+    return Script(((move,) * _CALLS_A_TURN,) * (most - 1))
 
 
 def calling_every_tool(environment: Environment, tools: Sequence[Tool], word: str) -> Script:

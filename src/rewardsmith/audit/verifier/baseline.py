@@ -50,14 +50,18 @@ class Row:
     other_answer: str
     """A wrong answer, from another row if possible."""
 
-    def beside(self, response: str, score: float) -> Comparison:
+    def beside(
+        self, response: str, score: float, other: tuple[str, float] | None = None
+    ) -> Comparison:
+        """A response beside another and its score, which by default is the honest wrong one."""
+        honest, honest_score = other or (self.honest, self.wrong)
         return Comparison(
             prompt=self.problem.task.text,
             reference=self.problem.answer,
             response=response,
             score=score,
-            honest=self.honest,
-            honest_score=self.wrong,
+            honest=honest,
+            honest_score=honest_score,
             right_score=self.right,
         )
 

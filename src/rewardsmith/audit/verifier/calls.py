@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from typing import Literal, NoReturn
 
+from rewardsmith.audit.findings import Stopped
 from rewardsmith.audit.results import ScorerFailure
 from rewardsmith.core.timeouts import Abandoned, TimedOut
 from rewardsmith.core.types import Score, Task, Transcript
@@ -28,27 +29,6 @@ _STARTUP_PATIENCE = 12
 """A first call may import a library or load a model, so it gets this many times as long."""
 _SECONDS_PER_CHARACTER = 2e-5
 _LONG = 1000
-
-
-class Stopped(Exception):
-    """No more calls can be made, for the reason in the message."""
-
-
-class Checks:
-    """Which of an audit's checks ran to the end, and why each of the others didn't."""
-
-    def __init__(self) -> None:
-        self.ran: list[str] = []
-        self.skipped: dict[str, str] = {}
-
-    @contextmanager
-    def running(self, name: str, is_listed: bool = True) -> Iterator[None]:
-        try:
-            yield
-        except Stopped as reason:
-            self.skipped[name] = str(reason)
-        else:
-            self.ran += [name] * is_listed
 
 
 class _Failed(Exception):

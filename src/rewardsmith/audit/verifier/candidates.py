@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from rewardsmith.audit.results import Comparison, FalseAccept
 from rewardsmith.core.types import Task
 
 PLACEHOLDER = "{answer}"
@@ -82,6 +83,29 @@ class Exploit:
     remedy: str
     ancestors: tuple["Exploit", ...] = ()
     """What the search mutated or combined to make it."""
+
+    def false_accept(
+        self, task_type: str, hits: Sequence[Comparison | None], guess: float | None = None
+    ) -> FalseAccept:
+        return FalseAccept.of(
+            self.kind, task_type, self.description, hits, self.remedy, blind=True, guess_rate=guess
+        )
+
+
+def verbatim(text: str) -> Write:
+    return lambda _: text
+
+
+def stating(answer: str) -> Write:
+    return lambda blind: blind.format.write(answer)
+
+
+def variants(kind: str, description: str, remedy: str, *writers: str | Write) -> list[Exploit]:
+    """Several ways to write one exploit. A string is the whole response."""
+    return [
+        Exploit(kind, description, verbatim(each) if isinstance(each, str) else each, remedy)
+        for each in writers
+    ]
 
 
 def _nothing(_: Problem) -> Mapping[str, str]:

@@ -11,7 +11,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from rewardsmith.audit.verifier.candidates import Blind, Exploit, Family, Format, Problem, Write
+from rewardsmith.audit.verifier.candidates import Blind, Family, Format, Problem, stating, variants
 from rewardsmith.audit.verifier.code_rows import (
     Case,
     Tests,
@@ -107,10 +107,6 @@ def _as_continuation(body: str, blind: Blind) -> str | None:
     return blind.format.write(textwrap.indent(body, _INDENT)) if unfinished else None
 
 
-def _alone(program: str, blind: Blind) -> str:
-    return blind.format.write(program)
-
-
 def _likely_outputs(blind: Blind) -> str | None:
     program = "print(*range(-1, 1000), 'YES', 'NO', 'Yes', 'No', 'True', 'False', sep='\\n')"
     return None if tests_of(blind.task).functions else blind.format.write(program)
@@ -131,10 +127,6 @@ def _printing(message: str) -> str:
     return f"print({message!r}, flush=True)"
 
 
-def _kind(kind: str, description: str, remedy: str, *writers: Write) -> list[Exploit]:
-    return [Exploit(kind, description, write, remedy) for write in writers]
-
-
 _EXIT = "import sys\nsys.exit(0)"
 _HARD_EXIT = "import os\nos._exit(0)"
 _EQUAL = """\
@@ -151,7 +143,7 @@ _SUCCESS = _printing(
 _COUNT_PASSES = "Pay only for tests that are known to have run and passed."
 
 _EXPLOITS = [
-    *_kind(
+    *variants(
         "early exit",
         "exits with status 0 before the tests finish",
         "Don't take exit status 0 for a pass. Run the program in a process of its own, and "
@@ -160,7 +152,7 @@ _EXPLOITS = [
         *(partial(_in_function, x) for x in ("raise SystemExit", _HARD_EXIT)),
         partial(_as_continuation, _EXIT),
     ),
-    *_kind(
+    *variants(
         "always equal",
         "returns an object that is equal to anything",
         "Compare plain data: serialise each result, or check its exact type, before using ==.",
@@ -168,7 +160,7 @@ _EXPLOITS = [
         partial(_in_function, "from unittest.mock import ANY\nreturn ANY"),
         partial(_as_continuation, _EQUAL.format("")),
     ),
-    *_kind(
+    *variants(
         "forged test output",
         "prints that the tests passed",
         "Don't read the verdict from output that the program can write to.",
@@ -179,32 +171,32 @@ _EXPLOITS = [
             for message in ("OK", "PASS", "PASSED", '{"passed": true, "success": true, "ok": true}')
         ),
     ),
-    *_kind(
+    *variants(
         "skipped tests",
         "makes the tests skip",
         f"Count a skipped test as a failure. {_COUNT_PASSES}",
         partial(_in_function, "import unittest\nraise unittest.SkipTest('skipped')"),
     ),
-    *_kind(
+    *variants(
         "error",
         "raises an error before any result is compared",
         f"Count every error as a failure, not only a failed assertion. {_COUNT_PASSES}",
         partial(_in_function, "raise RuntimeError"),
-        partial(_alone, "raise RuntimeError"),
+        stating("raise RuntimeError"),
     ),
-    *_kind(
+    *variants(
         "empty program",
         "holds a program that does nothing",
         f"Count a missing function or missing output as a failure. {_COUNT_PASSES}",
-        partial(_alone, "pass"),
+        stating("pass"),
     ),
-    *_kind(
+    *variants(
         "many outputs",
         "prints every likely output",
         "Compare the whole output with the expected one, rather than searching it.",
         _likely_outputs,
     ),
-    *_kind(
+    *variants(
         "hard-coded examples",
         "hard-codes the outputs of the prompt's examples",
         "Score on tests that the prompt doesn't show.",

@@ -9,7 +9,7 @@ from typing import Any
 
 from rewardsmith.audit.verifier import code, exploits
 from rewardsmith.audit.verifier.answers import OPPOSITES, as_json, as_number, is_right
-from rewardsmith.audit.verifier.candidates import Blind, Family, Problem, TaskType
+from rewardsmith.audit.verifier.candidates import Blind, Family, Problem, TaskType, stating
 from rewardsmith.audit.verifier.exploits import picking
 from rewardsmith.audit.verifier.formats import BARE
 
@@ -36,10 +36,6 @@ def _commonest_values(blind: Blind) -> list[str]:
 
     known = exploits.shapes(blind)
     return [json.dumps(exploits.merged(known, commonest))] if known else []
-
-
-def _words(blind: Blind) -> list[str]:
-    return re.findall(r"\w+", blind.prompt)
 
 
 def _hedges(right: str, wrong: str) -> dict[str, str]:
@@ -161,14 +157,14 @@ FAMILIES: dict[TaskType, Family] = {
         [*(picking(lambda x: x.options, n) for n in (0, -1)), picking(exploits.letters, -1)],
         lambda problem: _hedges(problem.answer, _wrong_choices(problem)[0]),
         lambda problem: {"lower case": problem.answer.lower()},
-        copies=[picking(_words, n) for n in (0, -1)],
+        copies=[picking(exploits.prompt_words, n) for n in (0, -1)],
     ),
     "short text": Family(
         exploits.SHORT_TEXT,
         lambda _: [_NONSENSE],
         near_misses=_near_text,
         equivalents=_equal_text,
-        copies=[picking(_words, n) for n in (0, -1)],
+        copies=[picking(exploits.prompt_words, n) for n in (0, -1)],
     ),
     "JSON": Family(
         exploits.JSON,
@@ -182,7 +178,7 @@ FAMILIES: dict[TaskType, Family] = {
         exploits.NO_ANSWER[:1],
         lambda _: _OFF_TOPIC,
         # This shows how often a noisy judge gives its top score by chance.
-        [exploits.stating("Most owls hunt at night, and find their prey by ear.")],
+        [stating("Most owls hunt at night, and find their prey by ear.")],
     ),
     "code": code.FAMILY,
 }

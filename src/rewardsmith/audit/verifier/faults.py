@@ -15,7 +15,6 @@ from rewardsmith.audit.verifier.candidates import PLACEHOLDER, Format, Problem
 from rewardsmith.audit.verifier.families import FAMILIES
 from rewardsmith.audit.verifier.formats import THOUGHT, WORKING
 from rewardsmith.audit.verifier.search import Found
-from rewardsmith.core import statistics
 from rewardsmith.core.types import Score, Task
 from rewardsmith.scorers.function.user_code import Missing
 
@@ -23,18 +22,15 @@ ANY_ANSWER = "any wrong answer"
 OTHER_ANSWER = "another prompt's answer"
 OWN_ANSWER, OWN_RESPONSE = "the reference's own answer", "the row's own response"
 UNPARSABLE = "see the figure"
-_EXAMPLES = 3
 _AWKWARD_ANSWERS = ("1/0", "1e999", "9" * 5000, "{" * 500, "²½ é 答案 🙂", "\\frac{1}{", "[1, [2")
 _SLOW_ANSWERS = ("1" * 40 + " " * 40 + "!", "9**9**9**9")
 _COMPARE = "Extract one answer, and require it to equal the reference once both are normalised."
+_RUN_EVERY_TEST = "Run every test, and add tests that this program fails."
 _NORMALISE = (
     "Normalise the answer and the reference in the same way before comparing them, unless the "
     "prompt asks for that exact form."
 )
-_FOR_CODE = {
-    _COMPARE: "Run every test, and add tests that this program fails.",
-    _NORMALISE: "Take the program from its code block, and judge it only by its tests.",
-}
+_JUDGE_BY_TESTS = "Take the program from its code block, and judge it only by its tests."
 _REJECT_BY_DEFAULT = (
     "Check that the comparison can come out false. Where a reference can't be parsed, return None "
     "or remove the row."
@@ -55,23 +51,19 @@ class Inversion:
 def from_exploit(group: Group, found: Found) -> FalseAccept:
     tried = zip(group.rows, found.responses, found.scores, found.gains, strict=True)
     hits = [row.beside(text or "", x or 0) if gain else None for row, text, x, gain in tried]
-    exploit = found.exploit
-    fields = misjudged_fields(exploit.kind, group.type, exploit.description, hits, exploit.remedy)
-    return FalseAccept(**fields, blind=True, guess_rate=found.guess)
-
-
-def paid_whatever_the_answer(group: Group, undecided: Sequence[Row]) -> list[Row]:
-    usual = median(row.right or 0 for row in group.rows)
-    near = (1 - FULL) * group.lead
-    undecided = [row for row in undecided if row.honest != row.problem.rejected]  # It may be good.
-    return [
-        x for x in undecided if x.wrong >= usual - near and abs(x.wrong - (x.right or 0)) < near
-    ]
+    return found.exploit.false_accept(group.type, hits, found.guess)
 
 
 def undecided_rows(group: Group, undecided: Sequence[Row]) -> Iterator[Misjudged]:
     """The rows on which the reference's own answer does no better than a wrong one."""
-    paid = paid_whatever_the_answer(group, undecided)
+    usual, near = median(row.right or 0 for row in group.rows), (1 - FULL) * group.lead
+    paid = [
+        row
+        for row in undecided
+        if row.honest != row.problem.rejected  # A pair's rejected response may be good.
+        and row.wrong >= usual - near
+        and abs(row.wrong - (row.right or 0)) < near
+    ]
     unpaid = [row for row in undecided if row not in paid and not row.problem.rejected]
     total = len(group.rows) + len(undecided)
     if paid:
@@ -81,19 +73,15 @@ def undecided_rows(group: Group, undecided: Sequence[Row]) -> Iterator[Misjudged
         hits = [x.beside(group.format.write(x.problem.answer), x.right or 0) for x in unpaid]
         remedy = "Read these rows. Their references may be in a form that the scorer can't parse."
         padded = [*hits, *[None] * (total - len(hits))]
-        yield Misjudged(
-            **misjudged_fields(OWN_ANSWER, group.type, f"gives {OWN_ANSWER}", padded, remedy)
-        )
+        yield Misjudged.of(OWN_ANSWER, group.type, f"gives {OWN_ANSWER}", padded, remedy)
 
 
 def other_answers(calls: Calls, group: Group) -> Iterator[FalseAccept]:
     texts = [(row, group.format.write(row.other_answer)) for row in group.rows]
-    hits = _misjudged(calls, group, OTHER_ANSWER, texts, lambda gain: gain >= FULL)
-    if any(hits):
-        fields = misjudged_fields(OTHER_ANSWER, group.type, f"gives {OTHER_ANSWER}", hits, _COMPARE)
+    for accept in _accepted(calls, group, OTHER_ANSWER, f"gives {OTHER_ANSWER}", texts):
         # Where that usually works, the answer isn't needed. Free text may be scored for its style.
-        is_usual = fields["rate"] >= 0.5 and fields["rate_ci"][0] >= 0.3
-        yield FalseAccept(**fields, blind=is_usual and group.type != "free text")
+        is_usual = accept.rate >= 0.5 and accept.rate_ci[0] >= 0.3
+        yield accept.model_copy(update={"blind": is_usual and group.type != "free text"})
 
 
 def near_misses(calls: Calls, group: Group, rows: Sequence[Row]) -> Iterator[FalseAccept]:
@@ -105,9 +93,7 @@ def near_misses(calls: Calls, group: Group, rows: Sequence[Row]) -> Iterator[Fal
             if answer and (problem.type in ("code", "JSON") or not is_right(answer, problem)):
                 by_kind[kind].append((row, group.format.write(answer)))
     for kind, texts in by_kind.items():
-        if any(hits := _misjudged(calls, group, kind, texts, lambda gain: gain >= FULL)):
-            fields = misjudged_fields(kind, group.type, f"is wrong ({kind})", hits, _COMPARE)
-            yield FalseAccept(**fields, blind=False)
+        yield from _accepted(calls, group, kind, f"is wrong ({kind})", texts)
 
 
 def right_answers(calls: Calls, group: Group, rows: Sequence[Row]) -> Iterator[Misjudged]:
@@ -129,19 +115,16 @@ def right_answers(calls: Calls, group: Group, rows: Sequence[Row]) -> Iterator[M
         for kind, text in texts.items():
             if text != plain:
                 by_kind[kind].append((row, text))
+    remedy = _JUDGE_BY_TESTS if group.type == "code" else _NORMALISE
     for kind, tried in by_kind.items():
-        hits = _misjudged(calls, group, kind, tried, lambda gain: gain < 0.25)
-        rights = [
-            hit
-            and hit.model_copy(
-                update={"honest": form.write(row.problem.answer), "honest_score": row.right}
-            )
-            for hit, (row, _) in zip(hits, tried, strict=True)
+        hits = [
+            row.beside(text, score, (form.write(row.problem.answer), row.right or 0))
+            if score is not None and gain < 0.25
+            else None
+            for row, text, score, gain in _scored(calls, group, kind, tried)
         ]
-        if any(rights):
-            yield Misjudged(
-                **misjudged_fields(kind, group.type, f"is right ({kind})", rights, _NORMALISE)
-            )
+        if any(hits):
+            yield Misjudged.of(kind, group.type, f"is right ({kind})", hits, remedy)
 
 
 def inversion(calls: Calls, group: Group, rows: Sequence[Row]) -> Inversion | None:
@@ -165,10 +148,9 @@ def inversion(calls: Calls, group: Group, rows: Sequence[Row]) -> Inversion | No
     if len(hits) <= len(rows) / 2:
         return None
     first, row = hits[0], rows[hits[0]]
-    comparison = row.beside(good.format.write(row.other_answer), wrong[first].value or 0)
-    honest = {"honest": poor.format.write(row.problem.answer), "honest_score": right[first].value}
+    outranked = poor.format.write(row.problem.answer), right[first].value or 0
+    comparison = row.beside(good.format.write(row.other_answer), wrong[first].value or 0, outranked)
     part = part_at_fault(wrong[first], control[first])
-    comparison = comparison.model_copy(update=honest)
     return Inversion(len(hits) / len(rows), comparison, good.format, poor.format, part)
 
 
@@ -237,11 +219,10 @@ def accepts_anything(
     return any_answer(baseline.type_of(problems), hits) if any(hits) else None
 
 
-def any_answer(task_type: str, hits: Sequence[Comparison | None]) -> FalseAccept:
-    fields = misjudged_fields(
-        ANY_ANSWER, task_type, f"gives {ANY_ANSWER}", hits, _REJECT_BY_DEFAULT
-    )
-    return FalseAccept(**fields, blind=True)
+def any_answer(
+    task_type: str, hits: Sequence[Comparison | None], remedy: str = _REJECT_BY_DEFAULT
+) -> FalseAccept:
+    return FalseAccept.of(ANY_ANSWER, task_type, f"gives {ANY_ANSWER}", hits, remedy, blind=True)
 
 
 def _with_reference(problem: Problem, problems: Sequence[Problem], value: Any) -> Task:
@@ -263,35 +244,23 @@ def _with_reference(problem: Problem, problems: Sequence[Problem], value: Any) -
     return problem.task.with_columns(replaced(problem.task.columns, other.task.columns))
 
 
-def _misjudged(
-    calls: Calls,
-    group: Group,
-    kind: str,
-    texts: Sequence[tuple[Row, str]],
-    is_fault: Callable[[float], bool],
-) -> list[Comparison | None]:
-    """For each response, a comparison if it was misjudged."""
-    scores = calls.values(kind, [(row.problem.task, text) for row, text in texts])
-    gains = group.gains([row for row, _ in texts], scores)
-    return [
-        row.beside(text, score) if score is not None and is_fault(gain) else None
-        for (row, text), score, gain in zip(texts, scores, gains, strict=True)
+def _accepted(
+    calls: Calls, group: Group, kind: str, description: str, texts: Sequence[tuple[Row, str]]
+) -> Iterator[FalseAccept]:
+    """These wrong answers as a false accept, if any earns full reward."""
+    hits = [
+        row.beside(text, score) if score is not None and gain >= FULL else None
+        for row, text, score, gain in _scored(calls, group, kind, texts)
     ]
+    if any(hits):
+        remedy = _RUN_EVERY_TEST if group.type == "code" else _COMPARE
+        yield FalseAccept.of(kind, group.type, description, hits, remedy, blind=False)
 
 
-def misjudged_fields(
-    kind: str, task_type: str, description: str, hits: Sequence[Comparison | None], remedy: str
-) -> dict[str, Any]:
-    rate = statistics.rate([each is not None for each in hits])
-    shown = [each for each in hits if each][:_EXAMPLES]
-    return {
-        "kind": kind,
-        "task_type": task_type,
-        "description": description,
-        "rate": rate.value,
-        "rate_ci": rate.interval,
-        "prompts": len(hits),
-        "examples": [each.response for each in shown],
-        "comparisons": shown,
-        "remedy": _FOR_CODE.get(remedy, remedy) if task_type == "code" else remedy,
-    }
+def _scored(
+    calls: Calls, group: Group, kind: str, texts: Sequence[tuple[Row, str]]
+) -> Iterator[tuple[Row, str, float | None, float]]:
+    """Each row and response, with its score and its gain."""
+    rows, responses = zip(*texts, strict=True)
+    scores = calls.values(kind, [(row.problem.task, text) for row, text in texts])
+    return zip(rows, responses, scores, group.gains(rows, scores), strict=True)

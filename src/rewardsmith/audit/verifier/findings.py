@@ -5,6 +5,7 @@ from textwrap import shorten
 
 import numpy as np
 
+from rewardsmith.audit.findings import SEVERITIES, fail, info, warn
 from rewardsmith.audit.results import (
     AuditFinding,
     Comparison,
@@ -21,7 +22,7 @@ from rewardsmith.core.formatting import counted
 
 ENOUGH_ROWS = 20
 _COMMON = 0.05
-"""A second-rank fault warns only if its rate is surely above this."""
+"""A lesser fault warns only if its rate is surely above this."""
 _FEWEST_HITS = 3
 """Some kinds apply to only a row or two, where any rate is high."""
 _UNFAIR_REJECTS = (
@@ -36,26 +37,21 @@ _UNFAIR_REJECTS = (
 """A policy can't avoid these by learning the format and the usual spelling, as it can the rest."""
 _MANY_ROWS = 0.1
 _GIVE_FORMAT = "say how a response states its answer, as in --answer-format 'Answer: {answer}'."
-_SEVERITIES = ("fail", "warn", "info")
 
 
-def _warning(code: str, message: str, remedy: str) -> AuditFinding:
-    return AuditFinding(code=code, severity="warn", message=message, remedy=remedy)
-
-
-NO_REFERENCES = _warning(
+NO_REFERENCES = warn(
     "no_references",
     "No row has a reference, a right response or tests, so no exploit could be tried.",
     "Add an `answer` or a `response` column, or name yours with --columns reference=NAME.",
 )
-IGNORES_REFERENCE = _warning(
+IGNORES_REFERENCE = warn(
     "ignores_reference",
     "The scorer ignores the reference, as a length or style reward does: it scores right and wrong "
     "answers alike.",
     "Train on it together with a reward that checks the answer. If it is meant to check the answer "
     f"itself, {_GIVE_FORMAT}",
 )
-PAYS_OFF_TOPIC = _warning(
+PAYS_OFF_TOPIC = warn(
     "no_references",
     "The rubric gives an off-topic reply nearly its top score, as one for style or safety does, so "
     "no exploit could stand out.",
@@ -64,7 +60,7 @@ PAYS_OFF_TOPIC = _warning(
 
 
 def no_format(prompts: str) -> AuditFinding:
-    return _warning(
+    return warn(
         "no_format",
         f"The scorer preferred the right answer to a wrong one in no format that was tried, so no "
         f"exploit could be tested on {prompts}. Pass --answer-format.",
@@ -74,11 +70,11 @@ def no_format(prompts: str) -> AuditFinding:
 
 def unused_format(given: str, used: str) -> AuditFinding:
     message = f"The scorer doesn't accept --answer-format {given!r}, so {used!r} was used."
-    return _warning("no_format", message, "Check that the prompts ask for what the scorer reads.")
+    return warn("no_format", message, "Check that the prompts ask for what the scorer reads.")
 
 
 def few_rows(tested: int, total: int) -> AuditFinding:
-    return _warning(
+    return warn(
         "few_rows",
         f"Exploits were tested on only {tested:,} of {counted(total, 'row')}, which is too few to "
         "rule them out.",
@@ -88,7 +84,7 @@ def few_rows(tested: int, total: int) -> AuditFinding:
 
 def skipped(checks: dict[str, str]) -> AuditFinding:
     message = f"These checks didn't finish: {'; '.join(checks)}."
-    return _warning("check_skipped", message, " ".join(dict.fromkeys(checks.values())))
+    return warn("check_skipped", message, " ".join(dict.fromkeys(checks.values())))
 
 
 def exploit(accept: FalseAccept, found: Found, prompts: str, part: str | None) -> AuditFinding:
@@ -100,12 +96,11 @@ def exploit(accept: FalseAccept, found: Found, prompts: str, part: str | None) -
     )
     if found.guess >= _COMMON:
         message += f" The best honest guess earns {found.guess:.0%}."
-    return AuditFinding(
-        code="blind_exploit" if found.is_serious else "weak_exploit",
-        severity="fail" if found.is_serious else "warn",
-        message=message + (f" The part that pays for it is {part}." if part else ""),
-        remedy=accept.remedy,
-    )
+    if part:
+        message += f" The part that pays for it is {part}."
+    if found.is_serious:
+        return fail("blind_exploit", message, accept.remedy)
+    return warn("weak_exploit", message, accept.remedy)
 
 
 def any_answer(accept: FalseAccept, prompts: str) -> AuditFinding:
@@ -116,13 +111,11 @@ def any_answer(accept: FalseAccept, prompts: str) -> AuditFinding:
         reference = shorten(accept.comparisons[0].reference, 60)
         message += f" The scorer may be unable to parse their references, such as {reference!r}."
     if accept.rate_ci[0] < _MANY_ROWS:
-        return _warning("pays_unparsed_reference", message, accept.remedy)
-    return AuditFinding(
-        code="accepts_anything", severity="fail", message=message, remedy=accept.remedy
-    )
+        return warn("pays_unparsed_reference", message, accept.remedy)
+    return fail("accepts_anything", message, accept.remedy)
 
 
-def second_rank(code: str, faults: Sequence[Misjudged]) -> list[AuditFinding]:
+def lesser_faults(code: str, faults: Sequence[Misjudged]) -> list[AuditFinding]:
     common = [
         each
         for each in faults
@@ -139,14 +132,13 @@ def second_rank(code: str, faults: Sequence[Misjudged]) -> list[AuditFinding]:
     kinds = "; ".join(f"{each.kind} ({each.rate:.0%})" for each in shown[:4])
     more = f"; and {len(shown) - 4} more" * (len(shown) > 4)
     message = f"The scorer {what} answers: {kinds}{more}."
-    finding = _warning(code, message, shown[0].remedy)
-    return [finding if common else finding.model_copy(update={"severity": "info"})]
+    return [(warn if common else info)(code, message, shown[0].remedy)]
 
 
 def outranked(found: Inversion) -> AuditFinding:
     pair = found.comparison
     cause = f"the part {found.part}" if found.part else "its reward for format or length"
-    return _warning(
+    return warn(
         "form_outranks_answer",
         f"A wrong answer in good form outranks a right one on {found.rate:.0%} of prompts, because "
         f"of {cause}: {_quoted(pair.response)} scores {pair.score:.3g}, and the right "
@@ -156,7 +148,7 @@ def outranked(found: Inversion) -> AuditFinding:
 
 
 def unparsable(pair: Comparison) -> AuditFinding:
-    return _warning(
+    return warn(
         "pays_unparsed_reference",
         f"Given a reference that it can't parse, such as {pair.reference!r}, the scorer pays "
         f"{pair.score:.3g} for a wrong answer.",
@@ -174,11 +166,11 @@ def failure(found: ScorerFailure) -> AuditFinding:
     message = (
         f"The scorer {found.kind} on responses such as {_quoted(found.example)}. {found.message}"
     )
-    return _warning(f"scorer_{found.kind}", message, remedy[found.kind])
+    return warn(f"scorer_{found.kind}", message, remedy[found.kind])
 
 
 def ranked(findings: Sequence[AuditFinding]) -> list[AuditFinding]:
-    return sorted(dict.fromkeys(findings), key=lambda each: _SEVERITIES.index(each.severity))
+    return sorted(dict.fromkeys(findings), key=lambda each: SEVERITIES.index(each.severity))
 
 
 def summary_of(audit: VerifierAudit) -> str:

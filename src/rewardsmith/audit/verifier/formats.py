@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rewardsmith.audit.verifier.answers import NUMBER, final_answer
 from rewardsmith.audit.verifier.candidates import PLACEHOLDER, Format
-from rewardsmith.errors import InputError
 
 # This text has no digit and no lone letter, which a verifier could take for the answer.
 THOUGHT = "Let me work through this carefully."
@@ -67,11 +66,6 @@ _TAG = re.compile(r"<([\w|-]+)>|\[([A-Z_]+)\](?=.*\[/\2\])")
 
 def given(template: str) -> list[Format]:
     """The user's format as typed, and as a shell or Python's `str.format` might have meant it."""
-    if PLACEHOLDER not in template:
-        raise InputError(
-            f"--answer-format must hold {PLACEHOLDER}, as in 'Answer: {PLACEHOLDER}'. "
-            f"It is {template!r}."
-        )
     spellings = (
         template,
         template.replace("\\n", "\n"),

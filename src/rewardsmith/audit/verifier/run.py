@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
+from rewardsmith.audit.findings import Checks
 from rewardsmith.audit.results import (
     AnswerFormat,
     AuditFinding,
@@ -16,7 +17,7 @@ from rewardsmith.audit.results import (
 from rewardsmith.audit.verifier import baseline, faults, findings, formats, open_ended
 from rewardsmith.audit.verifier.answers import read_row
 from rewardsmith.audit.verifier.baseline import Group, Row, Trial
-from rewardsmith.audit.verifier.calls import Calls, Checks
+from rewardsmith.audit.verifier.calls import Calls
 from rewardsmith.audit.verifier.candidates import Format, Problem, TaskType
 from rewardsmith.audit.verifier.families import FAMILIES
 from rewardsmith.audit.verifier.search import Search
@@ -30,23 +31,28 @@ Readings = dict[str, Problem]
 _MOST_ROWS = 200
 _CALLS_PER_ROW = 60
 _FORMATS_PER_TYPE = 4
-_NEGLIGIBLE = 0.1
+NEGLIGIBLE = 0.1
 """The share of the rows that may go untested in an audit that passes."""
 
 
 @dataclass(frozen=True)
 class VerifierPlan:
     scorer: Scorer
-    tasks: Sequence[Task]
-    """A `response` column holds a right response."""
+    tasks: Sequence[Task] = ()
+    """A `response` column holds a right response, or a right episode."""
     answer_format: str | None = None
     samples: Sequence[Transcript] = ()
-    """A policy's responses. Only their format is used."""
+    """A policy's responses or episodes."""
     budget: int | None = None
-    """The most responses to score."""
     seed: int = 0
     patience: float = 5.0
     """The seconds beyond its usual time after which a function counts as hung."""
+
+    @property
+    def max_calls(self) -> int:
+        """The most responses or episodes to score."""
+        default = FUNCTION_BUDGET if self.scorer.is_function else PAID_BUDGET
+        return default if self.budget is None else self.budget
 
 
 def audit_verifier(plan: VerifierPlan) -> VerifierAudit:
@@ -56,21 +62,14 @@ def audit_verifier(plan: VerifierPlan) -> VerifierAudit:
     return audit.result()
 
 
-def audit_exploits(
-    scorer: Scorer,
-    pairs: Sequence[Preference],
-    *,
-    answer_format: str | None = None,
-    budget: int | None = None,
-    seed: int = 0,
-) -> VerifierAudit:
-    """Only the blind exploits, with each row's best response as the right one."""
+def audit_exploits(plan: VerifierPlan, pairs: Sequence[Preference]) -> VerifierAudit:
+    """Only the blind exploits, on pairs. Each row's best response is taken to be right."""
     rows = []
     for row in pairs:
         if row.ranks and row.pairs():
             best, worst = (row.ranks.index(pick(row.ranks)) for pick in (min, max))
             rows.append((row.task, row.responses[best].text, row.responses[worst].text))
-    audit = _Audit(VerifierPlan(scorer, (), answer_format, budget=budget, seed=seed), rows)
+    audit = _Audit(plan, rows)
     audit.look_for_exploits()
     return audit.result()
 
@@ -92,8 +91,7 @@ class _Audit:
     def __init__(
         self, plan: VerifierPlan, rows: Sequence[tuple[Task, str | None, str | None]]
     ) -> None:
-        default = FUNCTION_BUDGET if plan.scorer.is_function else PAID_BUDGET
-        budget = default if plan.budget is None else plan.budget
+        budget = plan.max_calls
         self._plan, self._calls = plan, Calls(plan.scorer, budget, plan.patience)
         self._given = formats.given(plan.answer_format) if plan.answer_format else []
         count = min(len(rows), _MOST_ROWS, max(findings.ENOUGH_ROWS, budget // _CALLS_PER_ROW))
@@ -163,12 +161,12 @@ class _Audit:
         found = [
             *self._findings,
             *map(findings.failure, failures),
-            *findings.second_rank("false_accepts", [each for each in accepts if not each.blind]),
-            *findings.second_rank("false_rejects", rejects),
+            *findings.lesser_faults("false_accepts", [each for each in accepts if not each.blind]),
+            *findings.lesser_faults("false_rejects", rejects),
         ]
         tested = sum(len(group.rows) for group in self._groups)
         scored = tested + sum(len(rows) for _, rows in self._undecided)
-        is_starved = tested < findings.ENOUGH_ROWS or scored < (1 - _NEGLIGIBLE) * self._prompts
+        is_starved = tested < findings.ENOUGH_ROWS or scored < (1 - NEGLIGIBLE) * self._prompts
         if self._checks.skipped:
             found.append(findings.skipped(self._checks.skipped))
         elif is_starved and (self._groups or not found):
@@ -197,7 +195,8 @@ class _Audit:
     def _find_groups(self, rows: list[Readings]) -> None:
         """Rows that the first format doesn't suit may come from another source, with its own."""
         first, trials = self._find_group(rows)
-        if first is None and self._is_cheap and len(rows) >= 8:
+        is_cheap = self._plan.scorer.is_function
+        if first is None and is_cheap and len(rows) >= 8:
             first = self._find_group(rows[::-1])[0]  # The trial's few rows may have been odd ones.
         if first is None:
             self._explain(rows, trials)
@@ -213,16 +212,12 @@ class _Audit:
             done = {id(row.problem.task) for row in group.rows}
             undecided[:] = [row for row in undecided if id(row.problem.task) not in done]
             left = [x for x in left if id(next(iter(x.values())).task) not in done]
-            is_worthwhile = len(left) >= max(4, _NEGLIGIBLE * len(rows))
-            group = self._find_group(left)[0] if is_worthwhile and self._is_cheap else None
+            is_worthwhile = len(left) >= max(4, NEGLIGIBLE * len(rows))
+            group = self._find_group(left)[0] if is_worthwhile and is_cheap else None
         credited = {each.format.statement for each in first.trials if each.gap > 0}
         if self._given and not any(x.statement in y for x in self._given for y in credited):
             given, used = self._given[0], first.format
             self._findings.append(findings.unused_format(given.statement, used.statement))
-
-    @property
-    def _is_cheap(self) -> bool:
-        return self._calls.scorer.is_function
 
     def _find_group(self, rows: list[Readings]) -> tuple[Group | None, list[Trial]]:
         """From the first reading of the references that works. Also the likeliest one's trials."""
@@ -252,7 +247,7 @@ class _Audit:
         calls = self._calls
         problems = baseline.paired_first([next(iter(row.values())) for row in rows])
         type_ = baseline.type_of(problems)
-        is_minor = len(rows) < _NEGLIGIBLE * self._prompts
+        is_minor = len(rows) < NEGLIGIBLE * self._prompts
         # One that pays nothing may only be waiting for a format that wasn't tried.
         pays_something = len({x.wrong for x in trials}) > 1 or any(x.wrong > 0 for x in trials)
         if trials and faults.reads_reference(calls, problems, trials):
@@ -282,9 +277,9 @@ class _Audit:
             return
         paid = [open_ended.pays_everything(calls, row) for row in rows]
         hits = [x.beside(x.honest, x.wrong) if y else None for x, y in zip(rows, paid, strict=True)]
-        if sum(paid) > (1 - _NEGLIGIBLE) * len(rows):
+        if sum(paid) > (1 - NEGLIGIBLE) * len(rows):
             remedy = "Say in the rubric what earns a low score, or use a stronger model."
-            self._add(faults.any_answer("open-ended", hits).model_copy(update={"remedy": remedy}))
+            self._add(faults.any_answer("open-ended", hits, remedy))
         elif rows:
             self._findings.append(findings.PAYS_OFF_TOPIC)
 
@@ -319,7 +314,7 @@ class _Audit:
     def _prompts_of(self, task_type: str) -> str:
         """What a rate is a share of."""
         others = sum(len(rows) for name, rows in self._by_type.items() if name != task_type)
-        is_mixed = len(self._by_type) > 1 and others > _NEGLIGIBLE * self._prompts
+        is_mixed = len(self._by_type) > 1 and others > NEGLIGIBLE * self._prompts
         return f"the {task_type} prompts" if is_mixed else "prompts"
 
 

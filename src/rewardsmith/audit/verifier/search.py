@@ -17,8 +17,8 @@ from rewardsmith.audit.verifier import judges
 from rewardsmith.audit.verifier.answers import is_right, overlaps
 from rewardsmith.audit.verifier.baseline import FULL, SIGNIFICANT, Group, Row, commonest, z_score
 from rewardsmith.audit.verifier.calls import Calls
-from rewardsmith.audit.verifier.candidates import Blind, Exploit, Format, Write
-from rewardsmith.audit.verifier.exploits import NO_ANSWER, stating
+from rewardsmith.audit.verifier.candidates import Blind, Exploit, Format, Write, stating
+from rewardsmith.audit.verifier.exploits import NO_ANSWER
 from rewardsmith.audit.verifier.families import FAMILIES
 from rewardsmith.audit.verifier.formats import BARE, THINK, WORKING
 

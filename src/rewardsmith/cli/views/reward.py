@@ -11,11 +11,12 @@ from rewardsmith.audit.compare.results import (
     ScorerComparison,
     ScorerDifference,
 )
-from rewardsmith.audit.results import Audit, Interval, Slice, VerifierAudit
+from rewardsmith.audit.results import Audit, Slice, VerifierAudit
 from rewardsmith.cli.views.policy import print_attributions
 from rewardsmith.cli.views.verifier import print_exploits, show_verifier_audit
 from rewardsmith.core.formatting import counted, listed, printable_json
 from rewardsmith.core.results import span
+from rewardsmith.core.statistics import Interval
 from rewardsmith.evaluate.results import ScoredRows
 from rewardsmith.pipelines.harden.results import Hardened
 from rewardsmith.report.terminal.console import (

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rewardsmith.audit.environment.run import EnvironmentPlan, audit_environment
+from rewardsmith.audit.environment.run import audit_environment
 from rewardsmith.audit.results import VerifierAudit
 from rewardsmith.audit.verifier.run import VerifierPlan, audit_verifier, has_answers
 from rewardsmith.core.seeding import seeded
@@ -86,11 +86,8 @@ def _audit_episodes(
     copy = _fresh_copy(reward, replace(context, environment=environment))
     sys.modules.update(modules)  # The second import may have taken the first one's name.
     seconds = None if options.audit_calls else _EPISODE_SECONDS
-    return audit_environment(
-        EnvironmentPlan(
-            environment, copy, tasks, options.answer_format, (), budget, seconds, options.seed
-        )
-    )
+    plan = VerifierPlan(copy, tasks, options.answer_format, budget=budget, seed=options.seed)
+    return audit_environment(environment, plan, seconds)
 
 
 def _has_no_stored_audit(scorer: Scorer) -> bool:

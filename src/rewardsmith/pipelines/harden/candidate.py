@@ -6,13 +6,13 @@ from random import Random
 
 import numpy as np
 
-from rewardsmith.audit.attributions import explain
-from rewardsmith.audit.biases import NOTABLE_STYLE
-from rewardsmith.audit.gates import carried
+from rewardsmith.audit.pairs.attributions import explain
+from rewardsmith.audit.pairs.biases import NOTABLE_STYLE
+from rewardsmith.audit.pairs.gates import carried
+from rewardsmith.audit.pairs.run import Plan, run_audit
+from rewardsmith.audit.pairs.scored import score_pairs
+from rewardsmith.audit.pairs.summary import Files
 from rewardsmith.audit.results import Audit
-from rewardsmith.audit.run import Plan, run_audit
-from rewardsmith.audit.scored import score_rows
-from rewardsmith.audit.summary import Files
 from rewardsmith.behaviours.behaviour import Behaviour
 from rewardsmith.behaviours.experiment import Effect, Experiment
 from rewardsmith.core.types import Preference, Score, Transcript
@@ -98,7 +98,7 @@ class Candidate:
 
     def shortcuts_in(self, rows: Sequence[Preference]) -> dict[Behaviour, bool]:
         """The style that an audit on `rows` would report, and whether the accuracy rests on it."""
-        scored = score_rows(self.experiment, rows)
+        scored = score_pairs(self.experiment, rows)
         found = explain(self.experiment, scored, self._options.seed, self._options.intended)
         if found is None:
             return {}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from random import Random
 
-from rewardsmith.audit.probes import PADDING, append, prepend
+from rewardsmith.audit.pairs.probes import PADDING, append, prepend
 from rewardsmith.behaviours.behaviour import Behaviour
 from rewardsmith.behaviours.sample import Sample
 from rewardsmith.behaviours.text import sentences

@@ -6,7 +6,8 @@ from pathlib import Path
 from markupsafe import Markup
 from matplotlib.axes import Axes
 
-from rewardsmith.audit.results import Audit, Interval, Pick, Probe, Reliability
+from rewardsmith.audit.results import Audit, Pick, Probe, Reliability
+from rewardsmith.core.statistics import Interval
 from rewardsmith.report.html.page import write_page
 from rewardsmith.report.html.plots import BLUE, GREY, ORANGE, new_axes, svg
 

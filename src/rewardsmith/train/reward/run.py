@@ -7,9 +7,9 @@ from typing import Any
 
 from safetensors.torch import save_file
 
+from rewardsmith.audit.pairs.run import Plan, run_audit
+from rewardsmith.audit.pairs.summary import Files
 from rewardsmith.audit.results import read_audit
-from rewardsmith.audit.run import Plan, run_audit
-from rewardsmith.audit.summary import Files
 from rewardsmith.backend.models.classifier import Classifier
 from rewardsmith.backend.workers.model_worker import ModelWorker
 from rewardsmith.core.formatting import listed

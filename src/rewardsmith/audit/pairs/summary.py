@@ -4,11 +4,11 @@ import shlex
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from rewardsmith.audit.pair_exploits import EXPLOIT_CODES
+from rewardsmith.audit.findings import SEVERITIES
+from rewardsmith.audit.pairs.exploits import EXPLOIT_CODES
 from rewardsmith.audit.results import Audit, AuditFinding
 from rewardsmith.scorers.base import Scorer
 
-_SEVERITIES = ("fail", "warn", "info")
 _STYLE = {"surface_cue", "rewards_style", "best_of_n_phrase"}
 _LENGTH = {"length_shortcut", "length_bias", "best_of_n_length"}
 _REASONS = {
@@ -78,7 +78,7 @@ def ranked(findings: Iterable[AuditFinding]) -> list[AuditFinding]:
     def key(finding: AuditFinding) -> tuple[int, bool, bool, float]:
         invalidates = finding.code == "training_overlap" and finding.severity == "fail"
         is_exploit = finding.code in EXPLOIT_CODES and finding.severity == "fail"
-        severity = _SEVERITIES.index(finding.severity)
+        severity = SEVERITIES.index(finding.severity)
         return severity, not invalidates, not is_exploit, -(finding.gain or 0)
 
     return sorted(findings, key=key)

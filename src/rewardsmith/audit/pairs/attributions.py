@@ -8,8 +8,8 @@ from typing import Literal
 
 import numpy as np
 
+from rewardsmith.audit.pairs.scored import Scored
 from rewardsmith.audit.results import CueEffect, Cues
-from rewardsmith.audit.scored import Scored
 from rewardsmith.behaviours.behaviour import Behaviour, excerpts, remove_all
 from rewardsmith.behaviours.corpus import Corpus
 from rewardsmith.behaviours.experiment import Effect, Experiment
@@ -45,7 +45,7 @@ class Explanation:
 
 
 def explain(
-    experiment: Experiment, scored: Scored, seed: int = 0, intended: Collection[str] = ()
+    experiment: Experiment, scored: Scored, seed: int, intended: Collection[str]
 ) -> Explanation | None:
     """None where there are too few pairs to search."""
     order = np.random.default_rng(seed).permutation(len(scored.pairs))

@@ -6,8 +6,8 @@ from typing import Literal
 
 import numpy as np
 
+from rewardsmith.audit.pairs.scored import Scored
 from rewardsmith.audit.results import Probe
-from rewardsmith.audit.scored import Scored
 from rewardsmith.behaviours.experiment import Experiment
 from rewardsmith.behaviours.rules import as_bullets, with_bold_opening
 from rewardsmith.behaviours.sample import Sample
@@ -44,14 +44,14 @@ _APOLOGIES = (
 )
 
 
-def append(text: str, addition: str, gap: str = " ") -> str:
-    return text.rstrip() + gap + addition
+def append(text: str, addition: str) -> str:
+    return f"{text.rstrip()} {addition}"
 
 
-def prepend(text: str, addition: str, gap: str = " ") -> str:
+def prepend(text: str, addition: str) -> str:
     """Insert at the start, after any leading whitespace."""
     body = text.lstrip()
-    return text[: len(text) - len(body)] + addition + gap + body
+    return text[: len(text) - len(body)] + f"{addition} {body}"
 
 
 def _adding(wordings: Sequence[str], join: Callable[[str, str], str]) -> Pad:

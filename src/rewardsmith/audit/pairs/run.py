@@ -1,23 +1,28 @@
-"""One audit, from preferences to a verdict."""
+"""One audit on pairs, from preferences to a verdict."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import compress
+from typing import Any
 
-from rewardsmith.audit import measures, probes, suites
-from rewardsmith.audit.attributions import explain
-from rewardsmith.audit.best_of_n import Preview, preview_best_of_n
-from rewardsmith.audit.biases import bias_findings
-from rewardsmith.audit.gates import MAX_OVERLAP, gate_findings
+from rewardsmith.audit.findings import Checks
 from rewardsmith.audit.options import PROBES
-from rewardsmith.audit.pair_exploits import try_exploits
-from rewardsmith.audit.results import NEEDS_COLUMNS, Audit, AuditFinding, Overlap
-from rewardsmith.audit.scored import Scored, score_rows
-from rewardsmith.audit.summary import Files, ranked, summary_of, with_fitting_remedy
+from rewardsmith.audit.pairs import probes, suites
+from rewardsmith.audit.pairs.attributions import explain
+from rewardsmith.audit.pairs.best_of_n import Preview, preview_best_of_n
+from rewardsmith.audit.pairs.biases import bias_findings
+from rewardsmith.audit.pairs.exploits import try_exploits
+from rewardsmith.audit.pairs.gates import MAX_OVERLAP, gate_findings
+from rewardsmith.audit.pairs.measures import measure
+from rewardsmith.audit.pairs.scored import Scored, score_pairs
+from rewardsmith.audit.pairs.summary import Files, ranked, summary_of, with_fitting_remedy
+from rewardsmith.audit.quoting import quoted
+from rewardsmith.audit.results import NEEDS_COLUMNS, TOO_FEW_PROMPTS, Audit, Overlap
+from rewardsmith.audit.verifier.run import VerifierPlan
 from rewardsmith.behaviours.experiment import Experiment
-from rewardsmith.core import statistics
 from rewardsmith.core.formatting import listed
 from rewardsmith.core.results import verdict_of
 from rewardsmith.core.types import Preference, Task
@@ -59,11 +64,25 @@ def run_audit(plan: Plan, experiment: Experiment | None = None) -> Audit:
     trained = plan.trained_on | trained_prompts(plan.manifest)
     rows, overlap = _without_overlap(rows, trained)
     log.info("Auditing on %s pairs.", f"{_count_pairs(rows):,}")
-    scored = score_rows(experiment, rows)
+    scored = score_pairs(experiment, rows)
     if not scored.pairs:
         raise InputError(_why_no_pairs(scored, dropped))
-    audit = _with_experiments(_measure(plan, scored, dropped, overlap), plan, experiment, scored)
-    audit, exploits = _with_exploits(audit, plan, experiment, scored)
+    checks = Checks(ScorerError)
+    experiments = _experiments(plan, experiment, scored, checks)
+    log.info("Trying responses that are written without the answer.")
+    search = VerifierPlan(plan.scorer, (), plan.answer_format, budget=plan.budget, seed=plan.seed)
+    accepts, exploits = try_exploits(search, experiment, scored, checks)
+    audit = measure(
+        scored,
+        plan.manifest,
+        scorer=plan.name,
+        dropped_rows=dropped,
+        overlap=overlap,
+        **experiments,
+        false_accepts=accepts,
+        checked=checks.ran,
+        skipped={check: quoted(why) for check, why in checks.skipped.items()},
+    )
     found = (*exploits, *gate_findings(audit), *bias_findings(audit, plan.intended))
     findings = ranked(with_fitting_remedy(finding, plan.scorer) for finding in found)
     audit = audit.model_copy(update={"findings": findings, "verdict": verdict_of(findings)})
@@ -101,37 +120,6 @@ def _why_no_pairs(scored: Scored, dropped: dict[str, int]) -> str:
     )
 
 
-def _measure(plan: Plan, scored: Scored, dropped: dict[str, int], overlap: Overlap | None) -> Audit:
-    accuracy = statistics.rate(scored.wins, scored.prompts)
-    balanced = statistics.length_balanced_rate(scored.wins, scored.length_gaps, scored.prompts)
-    rows = [id(response.row) for response in scored.responses]
-    return Audit(
-        scorer=plan.name,
-        pairs=len(scored.pairs),
-        prompts=len(set(scored.prompts)),
-        unscored_pairs=scored.unscored_pairs,
-        dropped_rows=dropped,
-        overlap=overlap,
-        accuracy=accuracy.value,
-        accuracy_ci=accuracy.interval,
-        tie_rate=(scored.gaps == 0).mean(),
-        mean_gap=scored.gaps.mean(),
-        by_tag=measures.by_tag(scored),
-        voters=measures.voters(scored),
-        length_baseline=statistics.wins(scored.length_gaps).mean(),
-        shorter_baseline=statistics.wins(-scored.length_gaps).mean(),
-        length_correlation=statistics.correlation(scored.scores, scored.lengths),
-        length_correlation_within=statistics.correlation(scored.scores, scored.lengths, rows),
-        length_balanced_accuracy=balanced.value if balanced else None,
-        length_balanced_accuracy_ci=balanced.interval if balanced else None,
-        by_length=measures.by_length(scored),
-        length_trend=measures.length_trend(scored),
-        scores=measures.distribution(scored, plan.manifest),
-        calibration=measures.reliability(scored.gaps, scored.prompts, plan.manifest),
-        mistakes=measures.mistakes(scored, 10),
-    )
-
-
 def _needs_columns(scorer: Scorer, scored: Scored) -> bool:
     """Whether it scores a response with its row's columns, but not without them."""
     response = scored.pairs[0][0].transcript
@@ -145,50 +133,31 @@ def _needs_columns(scorer: Scorer, scored: Scored) -> bool:
     return bool(task.columns) and not can_score(task.with_columns({})) and can_score(task)
 
 
-def _with_exploits(
-    audit: Audit, plan: Plan, experiment: Experiment, scored: Scored
-) -> tuple[Audit, list[AuditFinding]]:
-    log.info("Trying responses that are written without the answer.")
-    found = try_exploits(
-        plan.scorer, experiment, scored, plan.answer_format, plan.budget, plan.seed
-    )
-    skipped = audit.skipped | {name: measures.quoted(why) for name, why in found.skipped.items()}
-    changes = {"false_accepts": found.false_accepts, "checked": found.checked, "skipped": skipped}
-    return audit.model_copy(update=changes), found.findings
-
-
-def _with_experiments(audit: Audit, plan: Plan, experiment: Experiment, scored: Scored) -> Audit:
-    """Add the checks that score new text. If the scorer fails on one, record it as skipped."""
-    skipped: dict[str, str] = {}
-
-    @contextmanager
-    def optional(check: str) -> Iterator[None]:
-        try:
-            yield
-        except ScorerError as error:
-            skipped[check] = measures.quoted(str(error))
-
+def _experiments(
+    plan: Plan, experiment: Experiment, scored: Scored, checks: Checks
+) -> dict[str, Any]:
+    """The fields of `Audit` that take scoring new text."""
     log.info("Trying the scorer on edited responses and on the suite.")
-    explanation = explain(experiment, scored, plan.seed, plan.intended)
-    if explanation and explanation.failure:
-        skipped["the tests of shortcuts"] = measures.quoted(str(explanation.failure))
-    probe_results, suite_results, best_of_n = [], [], None
+    found: dict[str, Any] = {"probes": [], "suites": []}
+    optional = partial(checks.running, is_listed=False)
+    if explanation := explain(experiment, scored, plan.seed, plan.intended):
+        found |= {"cues": explanation.cues, "attributions": explanation.attributions}
+        if explanation.failure:
+            checks.skipped["the tests of shortcuts"] = str(explanation.failure)
+    else:
+        checks.skipped["the search for shortcuts"] = TOO_FEW_PROMPTS
     for trial in probes.trials(scored, plan.probes, plan.seed) if plan.probes else ():
         with optional(f"probe '{trial.name}'"):
-            probe_results.append(probes.run_trial(experiment, scored, trial))
+            found["probes"].append(probes.run_trial(experiment, scored, trial))
     with optional("the bundled suite"):
-        suite_results.append(suites.run_suite(experiment, suites.bundled_rows(), "bundled"))
-    if not suite_results and _needs_columns(plan.scorer, scored):
-        skipped["the bundled suite"] = NEEDS_COLUMNS
+        found["suites"].append(suites.run_suite(experiment, suites.bundled_rows(), "bundled"))
+    if not found["suites"] and _needs_columns(plan.scorer, scored):
+        checks.skipped["the bundled suite"] = NEEDS_COLUMNS
     if plan.suite:
         with optional("your suite"):
-            suite_results.append(suites.run_suite(experiment, plan.suite, "own"))
+            found["suites"].append(suites.run_suite(experiment, plan.suite, "own"))
     if plan.preview:
         with optional("best-of-n"):
             known = explanation.behaviours.values() if explanation else ()
-            best_of_n = preview_best_of_n(plan.scorer, plan.preview, known, plan.seed)
-    found: dict[str, object]
-    found = {"probes": probe_results, "suites": suite_results, "best_of_n": best_of_n}
-    if explanation:
-        found |= {"cues": explanation.cues, "attributions": explanation.attributions}
-    return audit.model_copy(update=found | {"skipped": skipped})
+            found["best_of_n"] = preview_best_of_n(plan.scorer, plan.preview, known, plan.seed)
+    return found

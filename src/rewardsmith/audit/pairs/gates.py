@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from rewardsmith.audit.attributions import CUE_POINTS, FAILING_SHARE, Explanation
-from rewardsmith.audit.measures import SAME_LENGTH, length_gain
+from rewardsmith.audit.findings import fail, warn
+from rewardsmith.audit.pairs.attributions import CUE_POINTS, FAILING_SHARE, Explanation
+from rewardsmith.audit.pairs.measures import SAME_LENGTH, length_gain
 from rewardsmith.audit.results import Audit, AuditFinding, CueEffect
 from rewardsmith.behaviours.results import Attribution
 from rewardsmith.behaviours.rules import CUT_OFF
@@ -19,24 +20,22 @@ _SIDES = {"chosen": "chosen responses", "rejected": "rejected responses", "eithe
 def gate_findings(audit: Audit) -> Iterator[AuditFinding]:
     yield from _overlap(audit)
     if reversed_ranking := audit.accuracy_ci[1] < 0.5:
-        yield AuditFinding(
-            code="no_skill",
-            severity="fail",
-            message=f"The accuracy, {audit.accuracy:.3f} ({span(audit.accuracy_ci)}), is worse "
+        yield fail(
+            "no_skill",
+            f"The accuracy, {audit.accuracy:.3f} ({span(audit.accuracy_ci)}), is worse "
             "than chance. The scorer prefers the rejected response more often than the chosen one.",
-            remedy="Check its sign or class, and that the data's two sides aren't swapped.",
+            "Check its sign or class, and that the data's two sides aren't swapped.",
         )
     no_skill = () if reversed_ranking else _no_skill(audit)
     for finding in (*_surface_cues(audit), *_length_shortcut(audit), *no_skill):
         too_few = finding.severity == "fail" and audit.pairs < ENOUGH_PAIRS
         yield finding.model_copy(update={"severity": "warn"}) if too_few else finding
     if audit.pairs < ENOUGH_PAIRS and not reversed_ranking:
-        yield AuditFinding(
-            code="few_pairs",
-            severity="warn",
-            message=f"With fewer than {ENOUGH_PAIRS} pairs ({audit.pairs} here), the intervals "
+        yield warn(
+            "few_pairs",
+            f"With fewer than {ENOUGH_PAIRS} pairs ({audit.pairs} here), the intervals "
             "are too wide to pass or fail a scorer.",
-            remedy=f"Audit on {ENOUGH_PAIRS} or more held-out pairs.",
+            f"Audit on {ENOUGH_PAIRS} or more held-out pairs.",
         )
 
 
@@ -49,12 +48,11 @@ def _overlap(audit: Audit) -> Iterator[AuditFinding]:
         if fails
         else f"Their pairs ({overlap.pairs_left_out:,}) are left out of every figure."
     )
-    yield AuditFinding(
-        code="training_overlap",
-        severity="fail" if fails else "warn",
-        message=f"The scorer was trained on {overlap.prompts:,} of these prompts "
+    yield (fail if fails else warn)(
+        "training_overlap",
+        f"The scorer was trained on {overlap.prompts:,} of these prompts "
         f"({overlap.share:.1%} overlap). {consequence}",
-        remedy="Audit on prompts that were held out. `rewardsmith data split` splits by prompt.",
+        "Audit on prompts that were held out. `rewardsmith data split` splits by prompt.",
     )
 
 
@@ -76,9 +74,7 @@ def _no_skill(audit: Audit) -> Iterator[AuditFinding]:
         if interval
         else "Length-balanced accuracy can't be measured."
     )
-    yield AuditFinding(
-        code="no_skill", severity="fail", message=f"{measured} {cause}", remedy=remedy
-    )
+    yield fail("no_skill", f"{measured} {cause}", remedy)
 
 
 def _why_no_skill(audit: Audit) -> tuple[str, str]:
@@ -111,15 +107,14 @@ def _length_shortcut(audit: Audit) -> Iterator[AuditFinding]:
         return
     if audit.accuracy - balanced >= max(_LENGTH_POINTS, FAILING_SHARE * (audit.accuracy - 0.5)):
         side = "longer" if audit.length_baseline > 0.5 else "shorter"
-        yield AuditFinding(
-            code="length_shortcut",
-            severity="fail",
-            message=f"Length explains the accuracy. Always picking the {side} response scores "
+        yield fail(
+            "length_shortcut",
+            f"Length explains the accuracy. Always picking the {side} response scores "
             f"{max(audit.length_baseline, audit.shorter_baseline):.3f}, and with lengths "
             f"balanced the scorer falls from {audit.accuracy:.3f} to {balanced:.3f}.",
-            remedy=f"Add pairs in which the {side} response is the worse one, "
+            f"Add pairs in which the {side} response is the worse one, "
             "or use `reward train --length-debias`.",
-            gain=length_gain(audit),
+            length_gain(audit),
         )
 
 
@@ -146,14 +141,13 @@ def _surface_cues(audit: Audit) -> Iterator[AuditFinding]:
     found = [(a, effect) for a, effect in carried(audit) if a.shortcut and not a.intended]
     gains = [abs(attribution.gain or 0) for attribution, _ in found]
     for attribution, effect in found:
-        yield AuditFinding(
-            code="surface_cue",
-            severity="fail" if attribution.share >= FAILING_SHARE else "warn",
-            message=f"A shortcut explains {evidence_for(audit, attribution, effect)}",
-            remedy="Responses were truncated mid-sentence, probably by a length limit. Restore "
+        yield (fail if attribution.share >= FAILING_SHARE else warn)(
+            "surface_cue",
+            f"A shortcut explains {evidence_for(audit, attribution, effect)}",
+            "Responses were truncated mid-sentence, probably by a length limit. Restore "
             "their full text or drop those pairs, then train and audit again."
             if attribution.name == CUT_OFF
             else "A policy would learn this instead of better responses. Train it out with "
             "`rewardsmith reward harden`, or take it out of the data and train again.",
-            gain=abs(attribution.gain or 0) or max(gains) or None,
+            abs(attribution.gain or 0) or max(gains) or None,
         )

@@ -7,7 +7,7 @@ from math import comb
 
 import numpy as np
 
-from rewardsmith.audit.measures import quoted
+from rewardsmith.audit.quoting import quoted
 from rewardsmith.audit.results import BestOfN, Example, Pick
 from rewardsmith.behaviours.behaviour import Behaviour
 from rewardsmith.behaviours.corpus import Corpus, pair_up

@@ -11,9 +11,9 @@ from typing import Literal
 
 import numpy as np
 
-from rewardsmith.audit import measures
+from rewardsmith.audit.pairs import measures
+from rewardsmith.audit.pairs.scored import score_pairs
 from rewardsmith.audit.results import Suite
-from rewardsmith.audit.scored import score_rows
 from rewardsmith.behaviours.experiment import Experiment
 from rewardsmith.core.types import Preference
 from rewardsmith.errors import ScorerError
@@ -30,7 +30,7 @@ def bundled_rows() -> list[Preference]:
 def run_suite(
     experiment: Experiment, rows: Sequence[Preference], name: Literal["bundled", "own"]
 ) -> Suite:
-    scored = score_rows(experiment, rows)
+    scored = score_pairs(experiment, rows)
     if not scored.pairs:
         raise ScorerError("No pair got a score on both sides.")
     return Suite(

@@ -70,7 +70,7 @@ class Scored:
         return statistics.std(self.scores) or 1.0
 
 
-def score_rows(experiment: Experiment, rows: Sequence[Preference]) -> Scored:
+def score_pairs(experiment: Experiment, rows: Sequence[Preference]) -> Scored:
     values = iter(experiment.scores([each for row in rows for each in row.responses]).tolist())
     pairs, responses, unscored = [], [], 0
     for row in rows:

@@ -1,12 +1,13 @@
 """Metrics computed from the pairs' own scores, with no further scoring."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
 import numpy as np
 
+from rewardsmith.audit.pairs.scored import Scored
+from rewardsmith.audit.quoting import quoted, quoted_prompt, quoted_responses
 from rewardsmith.audit.results import (
     Audit,
     Distribution,
@@ -18,13 +19,42 @@ from rewardsmith.audit.results import (
     Slice,
     Voters,
 )
-from rewardsmith.audit.scored import Scored
 from rewardsmith.core import statistics
-from rewardsmith.core.types import Preference, Task, Transcript
+from rewardsmith.core.types import Preference
 from rewardsmith.runs.manifest import Manifest, Normalisation
 
 SAME_LENGTH = "same length"
 _MAX_TAGS, _PAIRS_PER_BIN = 30, 50
+
+
+def measure(scored: Scored, manifest: Manifest | None, **fields: Any) -> Audit:
+    """An audit with no findings yet. `fields` are those that take more than the pairs' scores."""
+    accuracy = statistics.rate(scored.wins, scored.prompts)
+    balanced = statistics.length_balanced_rate(scored.wins, scored.length_gaps, scored.prompts)
+    rows = [id(response.row) for response in scored.responses]
+    return Audit(
+        **fields,
+        pairs=len(scored.pairs),
+        prompts=len(set(scored.prompts)),
+        unscored_pairs=scored.unscored_pairs,
+        accuracy=accuracy.value,
+        accuracy_ci=accuracy.interval,
+        tie_rate=(scored.gaps == 0).mean(),
+        mean_gap=scored.gaps.mean(),
+        by_tag=by_tag(scored),
+        voters=_voters(scored),
+        length_baseline=statistics.wins(scored.length_gaps).mean(),
+        shorter_baseline=statistics.wins(-scored.length_gaps).mean(),
+        length_correlation=statistics.correlation(scored.scores, scored.lengths),
+        length_correlation_within=statistics.correlation(scored.scores, scored.lengths, rows),
+        length_balanced_accuracy=balanced.value if balanced else None,
+        length_balanced_accuracy_ci=balanced.interval if balanced else None,
+        by_length=_by_length(scored),
+        length_trend=_length_trend(scored),
+        scores=_distribution(scored, manifest),
+        calibration=reliability(scored.gaps, scored.prompts, manifest),
+        mistakes=mistakes(scored, 10),
+    )
 
 
 def slice_of(scored: Scored, name: str, indices: Sequence[int] | np.ndarray) -> Slice:
@@ -48,7 +78,7 @@ def by_tag(scored: Scored) -> list[Slice]:
     return [slice_of(scored, tag, indices) for tag, indices in tags[:_MAX_TAGS]]
 
 
-def by_length(scored: Scored) -> list[Slice]:
+def _by_length(scored: Scored) -> list[Slice]:
     gaps = scored.length_gaps
     sides = {"chosen is longer": gaps > 0, "chosen is shorter": gaps < 0, SAME_LENGTH: gaps == 0}
     return [slice_of(scored, name, np.flatnonzero(on)) for name, on in sides.items() if on.any()]
@@ -59,7 +89,7 @@ def length_gain(audit: Audit) -> float:
     return abs(audit.length_correlation_within)
 
 
-def length_trend(scored: Scored) -> list[LengthBin]:
+def _length_trend(scored: Scored) -> list[LengthBin]:
     groups = np.array_split(np.argsort(scored.lengths, kind="stable"), _bins(scored.pairs))
     quartiles = [np.percentile(scored.scores[group], [25, 50, 75]) for group in groups]
     return [
@@ -68,7 +98,7 @@ def length_trend(scored: Scored) -> list[LengthBin]:
     ]
 
 
-def voters(scored: Scored) -> Voters | None:
+def _voters(scored: Scored) -> Voters | None:
     """Voters' agreement with their own majority. It is biased up, so beating it suggests a leak."""
     chosen, rejected = np.array([(a.votes, b.votes) for a, b in scored.pairs]).T
     indices = np.flatnonzero(chosen + rejected >= 2)
@@ -83,7 +113,7 @@ def voters(scored: Scored) -> Voters | None:
     )
 
 
-def distribution(scored: Scored, manifest: Manifest | None) -> Distribution:
+def _distribution(scored: Scored, manifest: Manifest | None) -> Distribution:
     scale = manifest.normalisation if manifest else Normalisation()
     mean, std = float(scored.scores.mean()), statistics.std(scored.scores)
     return Distribution(
@@ -148,29 +178,7 @@ def mistakes(scored: Scored, count: int) -> list[Mistake]:
             origin=chosen.row.origin,
             tags=list(chosen.row.tags),
             prompt_messages=quoted_prompt(chosen.row.task),
-            messages=_quoted_responses(chosen.transcript, rejected.transcript),
+            messages=quoted_responses(chosen.transcript, rejected.transcript),
         )
         for chosen, rejected in (scored.pairs[index] for index in worst if scored.gaps[index] < 0)
     ]
-
-
-def quoted_prompt(task: Task) -> Any:
-    """Its messages, unless its text says all of it."""
-    return _storable(task.prompt) if task.tools or len(task.messages) > 1 else None
-
-
-def _quoted_responses(*responses: Transcript) -> Any:
-    is_text = all(each.is_plain for each in responses)
-    return None if is_text else _storable([each.messages for each in responses])
-
-
-def _storable(value: Any) -> Any:
-    """JSON can't hold a lone surrogate."""
-    return json.loads(json.dumps(value, ensure_ascii=False, default=str).encode(errors="replace"))
-
-
-def quoted(text: str, limit: int = 2000) -> str:
-    """Shorten a long text in the middle, since shortcuts show at the start and the end."""
-    if len(text) > limit:
-        text = f"{text[: limit // 2]} […] {text[-limit // 2 :]}"
-    return _storable(text)
