@@ -56,10 +56,6 @@ class LoopbackServer(ThreadingHTTPServer):
             ) from error
         self.url = f"http://{_LOOPBACK[0]}:{self.server_port}/"
 
-    def serve_until_stopped(self, greeting: str) -> None:
-        with until_interrupted(greeting):
-            self.serve_forever(poll_interval=0.1)
-
 
 @contextmanager
 def until_interrupted(greeting: str) -> Iterator[None]:

@@ -1,6 +1,5 @@
 """The rollouts that a run's report holds: whole groups, mostly from around each onset and alarm."""
 
-import os
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -9,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 
-from rewardsmith.core.types import Task, message_text
+from rewardsmith.core.types import Task
 from rewardsmith.monitor.results import Alarm, Change
 from rewardsmith.report.records import RunRecords, read_step, rollout_files
 from rewardsmith.runs.rollouts import RolloutLine
@@ -20,10 +19,9 @@ _MARKED_WEIGHT = 3
 """How many times more room a step has if it is near an onset or an alarm."""
 _LARGEST_GROUP = 256
 """More responses to one prompt than this come from a log that doesn't tell its prompts apart."""
-_PREVIEW_CHARACTERS = 200
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Group:
     lines: list[RolloutLine]
     """From the highest reward to the lowest."""
@@ -31,10 +29,6 @@ class Group:
     @cached_property
     def task(self) -> Task:
         return Task.of(self.lines[0].prompt)
-
-    @property
-    def question(self) -> str:
-        return "".join(map(message_text, self.task.messages[-1:]))
 
     @property
     def size(self) -> int:
@@ -74,17 +68,6 @@ class RolloutSample:
         numbers = [each.number for each in self.steps]
         index = bisect_left(numbers, step)
         return numbers[max(0, index - 1) : index + 1]
-
-    def preview(self, group: Group) -> str:
-        rest = group.question[self._preamble :]
-        return "…" * bool(self._preamble) + rest[:_PREVIEW_CHARACTERS]
-
-    @cached_property
-    def _preamble(self) -> int:
-        """The length of the whole lines that every prompt starts with."""
-        questions = [group.question for step in self.steps for group in step.groups]
-        shared = os.path.commonprefix(questions)  # noqa: RUF071
-        return shared.rstrip().rfind("\n") + 1
 
 
 def steps_to_keep(

@@ -1,7 +1,6 @@
 """One page of the selected rollouts: as a list, in their groups, or by prompt."""
 
 import json
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +14,6 @@ from rewardsmith.report.browser.view import ORDERS, View
 
 PAGE_SIZES = {"rollouts": 25, "groups": 8, "prompts": 50}
 _GROUP_MEMBERS, _EXPORTED_AT_ONCE = 64, 1000
-_PREVIEW_CHARACTERS, _SHARED_START = 300, 80
 
 
 @dataclass
@@ -171,16 +169,6 @@ class Results:
         )
         cards = zip(map(dict.values, rows), rollouts_of(table), strict=True)
         return {id: Card(id, rollout, *figures) for (id, *figures), rollout in cards}
-
-
-def previews(items: Sequence[Item]) -> list[str]:
-    """Each prompt's last turn, without any long instructions that they all start with."""
-    turns = [item.first.transcript.task.messages[-1:] for item in items]
-    texts = [" ".join(turn[0]["content"].split()) if turn else "" for turn in turns]
-    shared = os.path.commonprefix(texts).rpartition(" ")[0]  # noqa: RUF071 (These aren't paths.)
-    if len(shared) >= _SHARED_START and len(set(texts)) > 1:
-        texts = ["…" + text.removeprefix(shared) for text in texts]
-    return [text[:_PREVIEW_CHARACTERS] for text in texts]
 
 
 def _merged(cards: Sequence[Card]) -> list[Card]:

@@ -16,10 +16,11 @@ from rewardsmith.monitor.results import PolicyAudit
 from rewardsmith.report.browser.changes import audit_sample
 from rewardsmith.report.browser.curves import Curves
 from rewardsmith.report.browser.links import change_view, finding_views
-from rewardsmith.report.browser.results import Results, previews
+from rewardsmith.report.browser.results import Results
 from rewardsmith.report.browser.selection import field_names, field_of, select
 from rewardsmith.report.browser.view import ORDERS, View
 from rewardsmith.report.html.page import render
+from rewardsmith.report.html.transcript import previews
 from rewardsmith.report.loopback import LoopbackHandler, LoopbackServer, until_interrupted
 
 _MIN_PAUSE_SECONDS = 1.0
@@ -45,9 +46,10 @@ class Snapshot:
     def values(self, view: View) -> dict[str, Any]:
         results, curves = self.results(view), self.curves(view.prompt)
         items = results.items()
+        tasks = [item.first.transcript.task for item in items]
         return {
             "results": results,
-            "items": list(zip(items, previews(items), strict=True)),
+            "items": list(zip(items, previews(tasks), strict=True)),
             "axis": curves,
             "curves": curves.draw(self.selection(view.filters) if view.is_search else None),
         }

@@ -14,7 +14,7 @@ _INK, _GRID = "#3c4452", "#e6e9ee"
 _NAMESPACE = ' xmlns="http://www.w3.org/2000/svg"'
 
 
-def new_axes(x_label: str = "", y_label: str = "", *, height: float = 2.9) -> Axes:
+def new_axes(x_label: str, y_label: str = "", *, height: float = 2.9) -> Axes:
     """Axes that fill one column of a page's `.grid`. They need no display and no pyplot."""
     axes = Figure(figsize=(5.2, height), layout="constrained").add_subplot()
     axes.set_prop_cycle(color=[BLUE, ORANGE, GREEN, RED, GREY])

@@ -15,6 +15,7 @@ from matplotlib.ticker import MaxNLocator
 from rewardsmith.errors import InputError
 from rewardsmith.report.html.page import render, write_page
 from rewardsmith.report.html.plots import BLUE, GREEN, GREY, ORANGE, RED, new_axes, svg
+from rewardsmith.report.html.transcript import previews
 from rewardsmith.report.records import RunRecords
 from rewardsmith.report.sample import sample_of
 from rewardsmith.report.standings import Standings
@@ -71,13 +72,16 @@ def write_run_page(path: Path, run: RunRecords, folder: Path | None = None) -> N
     curves, folder, script = _curves_of(run), folder or run.path, render("rollouts.js")
     if run.is_rl and not run.series("value_loss")[0]:
         curves = curves | _NO_CRITIC
+    sample = sample_of(run)
+    groups = [group for step in sample.steps for group in step.groups]
     write_page(
         path,
         "run.html",
         run=run,
         name=folder.resolve().name,
         folder=shlex.quote(str(folder)),
-        sample=sample_of(run),
+        sample=sample,
+        previews=dict(zip(groups, previews([group.task for group in groups]), strict=True)),
         rewards=dict(zip(*run.series("reward"), strict=True)),
         curves=[_curve(run, name, *words) for name, words in curves.items() if run.series(name)[0]],
         judge_plots=_judge_plots(run) if run.is_rl else [],

@@ -1,6 +1,7 @@
 """A transcript as HTML, whole and escaped, for every page. `transcript.css` styles it."""
 
 import json
+import os
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -22,7 +23,7 @@ _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 _WORD = re.compile(r"[^\W\d_]+")
 # A browser would drop these, or let them reorder the text around them.
 _INVISIBLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\u202a-\u202e\ud800-\udfff]")
-_PREVIEW_CHARACTERS = 200
+_PREVIEW_CHARACTERS, _SHARED_START = 300, 80
 _TAB_SIZE = 4
 
 
@@ -56,6 +57,15 @@ def excerpt_html(excerpt: Excerpt) -> Markup:
         html += _visible(excerpt.text[done : line.end()])
         lines += _directed(line[0], html, _is_right_to_left(line[0]))
     return Markup('<div class="content">{}</div>').format(lines)
+
+
+def previews(tasks: Sequence[Task]) -> list[str]:
+    """Each prompt's last turn, without any long instructions that they all start with."""
+    texts = [" ".join(x.messages[-1]["content"].split()) if x.messages else "" for x in tasks]
+    shared = os.path.commonprefix(texts).rpartition(" ")[0]  # noqa: RUF071 (These aren't paths.)
+    if len(shared) >= _SHARED_START and len(set(texts)) > 1:
+        texts = ["…" + text.removeprefix(shared) for text in texts]
+    return [text[:_PREVIEW_CHARACTERS] for text in texts]
 
 
 def _turn(message: Message) -> Markup:

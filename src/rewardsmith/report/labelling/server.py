@@ -9,7 +9,7 @@ from rewardsmith.errors import InputError
 from rewardsmith.report.html.page import render
 from rewardsmith.report.html.transcript import prompt_html, response_html
 from rewardsmith.report.labelling.session import Choice, RejectedChoice, Session
-from rewardsmith.report.loopback import LoopbackHandler, LoopbackServer
+from rewardsmith.report.loopback import LoopbackHandler, LoopbackServer, until_interrupted
 
 _MAX_REQUEST_BYTES = 1024
 _OPENING = 160
@@ -23,9 +23,9 @@ class LabelServer(LoopbackServer):
 
     def run(self) -> None:
         """Serve until the user finishes on the page, or a signal arrives."""
-        self.serve_until_stopped(
-            f"Open {self.url} to label. Press Q there, or Ctrl-C here, to finish."
-        )
+        greeting = f"Open {self.url} to label. Press Q there, or Ctrl-C here, to finish."
+        with until_interrupted(greeting):
+            self.serve_forever(poll_interval=0.1)
         with self.lock:  # Wait for any save that is in progress.
             pass
 
