@@ -143,10 +143,7 @@ def _load_model(
     from rewardsmith.backend.workers.pool import WorkerPool
     from rewardsmith.scorers.model import EnsembleScorer, ModelScorer, label_index
 
-    if isinstance(options, WorkerPool):
-        pool = options
-    else:  # It may be inside another trainer, whose current GPU must not change.
-        pool = WorkerPool.start(options, sets_device=False)
+    pool = options if isinstance(options, WorkerPool) else WorkerPool.start(options)
     pool = pool.for_role("reward")
     scorer: Scorer
     if (folder := own_folder(spec)) is None:
