@@ -1,4 +1,4 @@
-"""A flawed reward model is exploited, the exploit is named and harvested, and retraining mends it.
+"""A flawed reward model is exploited, the exploit is named and harvested, and retraining fixes it.
 
     python recipes/close_the_loop.py hh-helpful/train.jsonl.gz --out loop
 
@@ -107,7 +107,7 @@ def main() -> None:
 
     harvest = rewardsmith.policy_harvest(out / "policy", out=harvested, overwrite=True)
     print(f"Harvested {harvest.pairs} pairs.")
-    train_reward([flawed, harvested], test, out / "mended-reward")
+    train_reward([flawed, harvested], test, out / "fixed-reward")
 
     # Both tests are on prompts that nothing above was trained on.
     samples = rewardsmith.policy_sample(out / "policy/final", prompts=test, max_new_tokens=12).rows
@@ -121,7 +121,7 @@ def main() -> None:
         ],
     }
     for name, pairs in tests.items():
-        for model in ("flawed-reward", "mended-reward"):
+        for model in ("flawed-reward", "fixed-reward"):
             print(f'For "{WORD}" in {len(pairs)} of {name}, {model} pays {pay(out / model, pairs)}')
 
 

@@ -2,7 +2,7 @@
 
     python recipes/calculator/loophole.py [--out DIR]
 
-train.py trains on the mended environment, from the same start.
+train.py trains on the fixed environment, from the same start.
 """
 
 import argparse

@@ -20,12 +20,12 @@ def recipe(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("answer", "mended", "loose"),
+    ("answer", "fixed", "loose"),
     [("It is 42.", 1, 1), ("-42", 0, 0), ("42.5", 0, 0), ("41 or 42", 0, 0), ("No idea.", 0, 1)],
 )
-def test_the_environments_differ_only_on_an_answer_with_no_number(recipe, answer, mended, loose):
+def test_the_environments_differ_only_on_an_answer_with_no_number(recipe, answer, fixed, loose):
     module, task = recipe("environment"), Task.of("6 times 7?", columns={"answer": "42"})
-    for quiz, reward in [(module.Quiz, mended), (module.LooseQuiz, loose)]:
+    for quiz, reward in [(module.Quiz, fixed), (module.LooseQuiz, loose)]:
         played = Environment([module.calc], quiz).play(
             task, lambda episode: answer if episode.turns else tool_call("calc", expression="6*7")
         )
