@@ -231,6 +231,18 @@ def test_a_rare_bias_that_the_audit_reports_is_trained_on_however_few_pairs_are_
     assert any("http" in text for row in only.rows for text in row.texts)
 
 
+@pytest.mark.parametrize(("responses", "is_searched"), [(2, True), (6, False)])
+def test_pairs_that_share_responses_are_not_taken_for_searched(responses, is_searched):
+    texts = [(f"good {n}" if n % 2 == 0 else f"bad {n}") for n in range(responses)]
+    prompts = 45 if is_searched else 3  # Either way there are 45 pairs.
+    rows = [Preference.of(f"q{n}", texts, tuple(range(responses))) for n in range(prompts)]
+    options = HardenOptions("rm", data="", out="out")
+    model = Candidate("rm", ReloadingModel(DislikesLinks, None), rows, options)
+    hardening = Hardening(options, rows, rows, samples=[])
+    result = judge(hardening, model, hardening.run(model, lambda model, *_: model))
+    assert ("not_searched" not in [each.code for each in result.findings]) == is_searched
+
+
 def test_training_is_not_blamed_when_no_round_was_run():
     rows = [Preference.of(row["prompt"], (row["chosen"], row["rejected"]), (0, 1)) for row in TRAIN]
     options = HardenOptions("rm", data="", out="out")

@@ -96,12 +96,15 @@ class Candidate:
         effect = self.experiment.effect([each for each, _ in pairs], [each for _, each in pairs])
         return effect.in_units_of(self.audit.scores.std or 1)
 
-    def shortcuts_in(self, rows: Sequence[Preference]) -> dict[Behaviour, bool]:
-        """The style that an audit on `rows` would report, and whether the accuracy rests on it."""
+    def shortcuts_in(self, rows: Sequence[Preference]) -> dict[Behaviour, bool] | None:
+        """The style that an audit on `rows` would report, and whether the accuracy rests on it.
+
+        None if there are too few pairs to search.
+        """
         scored = score_pairs(self.experiment, rows)
         found = explain(self.experiment, scored, self._options.seed, self._options.intended)
         if found is None:
-            return {}
+            return None
         carrying, relied_on = [each for each, _ in carried(found)], dict[str, bool]()
         for each in found.attributions:
             carries = each in carrying

@@ -45,6 +45,8 @@ class Hardening:
     editor: Editor = field(default_factory=Editor)
     sources: dict[Behaviour, Source] = field(default_factory=dict)
     """Everything found so far. It stays in every later round, so that it doesn't come back."""
+    is_searched: bool = False
+    """Whether there were enough training pairs to search."""
 
     def run(self, old: Candidate, retrain: Retrain) -> list[TrainedRound]:
         random, model, rounds = Random(self.options.seed), old, list[TrainedRound]()
@@ -98,8 +100,9 @@ class Hardening:
 
     def _search(self, model: Candidate, pairs: list[Preference], source: Source) -> bool:
         """Note any new shortcuts, and return whether the model's accuracy depends on one."""
-        cleaned = list(map(self.editor.cleaned, pairs))
-        return self._note(model.shortcuts_in(cleaned) if pairs else {}, source)
+        found = model.shortcuts_in(list(map(self.editor.cleaned, pairs))) if pairs else None
+        self.is_searched |= source == "data" and found is not None
+        return self._note(found or {}, source)
 
     def _follow_audit(self, model: Candidate) -> bool:
         """As `_search`, for the shortcuts and the padding that the model's audit reports."""
@@ -108,7 +111,7 @@ class Hardening:
             return False
         # A known shortcut may get another name on these pairs, but then nothing of it is left.
         left = [Sample.of(self.editor.without(r)) for row in self.held_out for r in row.responses]
-        reported = model.shortcuts_in(self.held_out).items()
+        reported = (model.shortcuts_in(self.held_out) or {}).items()
         return self._note({b: relied for b, relied in reported if any(map(b.is_in, left))}, "data")
 
     def _note(self, shortcuts: dict[Behaviour, bool], source: Source) -> bool:

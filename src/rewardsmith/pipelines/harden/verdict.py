@@ -105,12 +105,13 @@ def _feature_findings(features: list[HardenedFeature], hardening: Hardening) -> 
                 f"with {each.description}.",
                 remedy="More --rounds, --max-pairs or trainable layers may remove it.",
             )
-    if (pairs := sum(len(row.pairs()) for row in hardening.train)) < MIN_PAIRS:
+    if not hardening.is_searched:
         yield Finding(
             code="not_searched",
             severity="warn",
-            message=f"{pairs} training pairs are too few to search, so only padding was tested.",
-            remedy="Give --data a few hundred pairs or more.",
+            message=f"The training pairs weren't searched for shortcuts, which takes {MIN_PAIRS} "
+            "pairs that share no response.",
+            remedy="Give --data a few hundred prompts or more.",
         )
 
 
