@@ -75,3 +75,9 @@ def weights_of(folder):
     from safetensors.torch import load_file  # Here, so that serving a toy scorer needs no torch.
 
     return load_file(Path(folder, "model.safetensors"))
+
+
+def read_demonstrations(source, options=None):
+    from rewardsmith.data.read import Reader
+
+    return list(Reader(options).demonstrations(source))

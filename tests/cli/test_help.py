@@ -35,6 +35,16 @@ def test_policy_trains_help_opens_with_the_common_options(cli, monkeypatch, widt
     assert not [each.name for each in options if f"│ {flag(each.name)}" not in text]
 
 
+def test_help_lists_commands_in_the_order_of_the_work_and_says_which_switches_are_on(cli):
+    def listed(*words):
+        return re.findall(r"^│ (\w+)", cli(*words, "--help").out, re.MULTILINE)
+
+    assert listed()[:3] == ["data", "reward", "policy"]
+    assert listed("policy")[:3] == ["sft", "dpo", "train"]
+    text = cli("reward", "serve", "--help").out
+    assert "True]" in text and "False]" not in text
+
+
 def test_no_commands_help_imports_torch():
     script = """
 import sys

@@ -8,10 +8,11 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from chat_templates import assistant, user
+from toy import read_demonstrations
 
 from rewardsmith.data.logs.read import open_log
 from rewardsmith.data.options import LogOptions
-from rewardsmith.data.read import read_demonstrations, read_preferences, read_prompts
+from rewardsmith.data.read import read_preferences, read_prompts
 
 
 def calling(**arguments):

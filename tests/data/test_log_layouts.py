@@ -91,14 +91,20 @@ def test_turns_calls_tools_and_the_reference_are_kept(stored, in_one_column):
 
 def test_our_own_log_gives_back_what_any_release_wrote():
     line = RolloutLine.of(1, TRANSCRIPT, 0.5, advantage=0.0).model_dump()
-    earlier = line | {"messages": None, "completion_messages": TURNS}
-    for each in read([line, earlier]):
-        found = each.transcript
-        assert (found.task.prompt, found.response) == (TRANSCRIPT.task.prompt, TURNS)
+    (found,) = (each.transcript for each in read([line]))
+    assert (found.task.prompt, found.response) == (TRANSCRIPT.task.prompt, TURNS)
     (remote,) = read([line | {"rewards": {"https://me:secret@host/score": 0.5}}])
     assert "secret" not in repr(remote) and list(remote.parts.values()) == [0.5]
     with pytest.raises(InputError, match="Upgrade rewardsmith"):
         read([line | {"format_version": 2}])
+
+
+def test_a_run_that_a_release_began_has_the_messages_of_its_later_steps(tmp_path):
+    line = RolloutLine.of(2, TRANSCRIPT, 0.5, advantage=0.0).model_dump()
+    released = {k: v for k, v in line.items() if k not in ("messages", "format_version")}
+    for each in (released | {"step": 1}, line):
+        (tmp_path / f"step-{each['step']:08}.jsonl").write_text(json.dumps(each) + "\n")
+    assert read(tmp_path)[1].transcript.response == TURNS
 
 
 def test_verl_has_tool_results_in_its_output_and_a_penalty_beside_its_score():

@@ -3,11 +3,12 @@
 import json
 
 import pytest
+from toy import read_demonstrations
 
 import rewardsmith
 from rewardsmith.data.clean import clean
 from rewardsmith.data.options import ReadOptions
-from rewardsmith.data.read import read_demonstrations, read_preferences, read_prompts
+from rewardsmith.data.read import read_preferences, read_prompts
 from rewardsmith.errors import InputError
 from rewardsmith.train.offline.options import SftOptions
 

@@ -1,3 +1,4 @@
+import json
 import random
 
 import pytest
@@ -8,7 +9,7 @@ from rewardsmith.core.types import Task
 from rewardsmith.data.prompts import KnownPrompts, fingerprints
 from rewardsmith.data.split import split_by_prompt
 from rewardsmith.runs import migrations
-from rewardsmith.runs.manifest import Manifest, trained_prompts
+from rewardsmith.runs.manifest import read_manifest, trained_prompts
 
 
 def dialogue(*texts):
@@ -70,11 +71,28 @@ def test_a_dialogue_and_its_continuations_are_one_prompt(example):
     assert len(sides[1]) == 6 and not sides[0] & sides[1]
 
 
-def test_a_model_that_stored_first_turns_still_knows_its_prompts():
-    few_shot = [FORMS["one example"](n) for n in range(20)]
-    manifest = Manifest.model_construct(training_prompts=fingerprints(["1+1?", "Hello"]))
-    known = trained_prompts(manifest)
-    assert known.holds([*few_shot, "hello!", "Goodbye"]) == [True] * 21 + [False]
+def test_a_model_that_stored_first_turns_knows_its_prompts_and_so_does_its_successor(
+    tmp_path,
+):
+    def known_after_storing(**keys):
+        recipe = {"max_length": 8, "pooling": "last-token"}
+        stored = {"format_version": 1, "base_model": "base", "input": recipe, **keys}
+        (tmp_path / "rewardsmith.json").write_text(json.dumps(stored))
+        return trained_prompts(read_manifest(tmp_path))
+
+    rows = [*(FORMS["one example"](n) for n in range(20)), "hello!", "Goodbye"]
+    released = known_after_storing(training_prompts=fingerprints(["1+1?", "Hello"]))
+    assert released.holds(rows) == [True] * 21 + [False]
+    later = [dialogue("5+5?", "10", words(f"later {n}")) for n in range(20)]
+    for both in (KnownPrompts.of(later) | released, released | KnownPrompts.of(later)):
+        successor = known_after_storing(
+            training_prompts=both.fingerprints, worked_examples=both.worked_examples
+        )
+        for known in (both, successor):
+            assert known.holds(rows) == [True] * 21 + [False]
+            assert known.holds(later[:1]) == [True]
+    today = known_after_storing(training_prompts=released.fingerprints, worked_examples=[])
+    assert today.holds(rows) == [False] * 20 + [True, False]
 
 
 def test_a_run_that_began_with_the_first_rule_keeps_its_split():

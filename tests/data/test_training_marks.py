@@ -4,10 +4,11 @@ import json
 
 import pytest
 from chat_templates import assistant, user
+from toy import read_demonstrations
 
 from rewardsmith.core.types import Preference
 from rewardsmith.data.clean import clean
-from rewardsmith.data.read import Reader, read_demonstrations, read_preferences
+from rewardsmith.data.read import Reader, read_preferences
 from rewardsmith.data.write import write_preferences
 from rewardsmith.errors import InputError
 from rewardsmith.runs.identity import fingerprint_rows

@@ -2,13 +2,12 @@ from itertools import groupby
 
 import pytest
 import torch
-from toy import metrics_of, toy_pairs
+from toy import metrics_of, read_demonstrations, toy_pairs
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rewardsmith
 from rewardsmith.backend.workers.pool import WorkerPool
 from rewardsmith.backend.workers.sampler import load_sampler
-from rewardsmith.data.read import read_demonstrations
 from rewardsmith.errors import InputError
 from rewardsmith.train.offline.examples import OfflineData, Split
 from rewardsmith.train.offline.options import SftOptions

@@ -26,6 +26,7 @@ from rewardsmith.monitor.results import Flagged, PolicyAudit, RunSummary
 from rewardsmith.pipelines.harden.results import Hardened
 from rewardsmith.pipelines.recipe.results import Stages
 from rewardsmith.runs.config import RunConfig
+from rewardsmith.runs.labels import label_files
 from rewardsmith.runs.manifest import Manifest
 from rewardsmith.runs.rollouts import RolloutLine
 from rewardsmith.serve.results import Exported
@@ -263,6 +264,11 @@ def test_labelling_resumes_with_every_label(expected, monkeypatch):
     resumed = rewardsmith.data_label("run", out="labels.jsonl", overwrite=True)
     assert resumed.labelled == expected["labels"]["labelled"]
     assert read_preferences("labels.jsonl") == before
+
+
+@only(SECOND)
+def test_the_registry_leads_to_the_labels():
+    assert label_files(Path("run/comparison.json")) == [Path("labels.jsonl").resolve()]
 
 
 def test_labels_read_as_pairs_and_reach_the_report(expected):

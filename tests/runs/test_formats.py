@@ -8,14 +8,19 @@ from pathlib import Path
 import pytest
 
 from rewardsmith.audit.results import Audit
+from rewardsmith.backend.kernels.cpu import matmul
 from rewardsmith.core.types import Preference, Task, Transcript
+from rewardsmith.data.logs.read import open_log
+from rewardsmith.data.options import LogOptions
 from rewardsmith.errors import InputError
 from rewardsmith.evaluate.comparison import Comparison
+from rewardsmith.evaluate.results import EvaluatedResponse
 from rewardsmith.monitor.results import RunSummary
 from rewardsmith.pipelines.harden.results import Hardened
 from rewardsmith.pipelines.recipe.results import Stages
 from rewardsmith.runs.config import RunConfig
 from rewardsmith.runs.identity import fingerprint_rows
+from rewardsmith.runs.labels import label_files, register
 from rewardsmith.runs.rollouts import RolloutLine
 from rewardsmith.train.offline.options import DpoOptions, SftOptions
 from rewardsmith.train.rl.options import PolicyTrainOptions
@@ -70,6 +75,49 @@ def test_a_newer_checkpoint_is_refused(project, cli):
     digests = (hashlib.sha256(content).hexdigest() for content in (old, state.read_bytes()))
     listing.write_text(listing.read_text().replace(*digests))
     assert "has format version 99" in " ".join(cli(*RESUME.split()).err.split())
+
+
+def test_a_released_registry_of_labels_is_read_and_added_to_and_a_newer_one_is_refused(tmp_path):
+    comparison, registry = tmp_path / "c.json", tmp_path / ".c.json.labels"
+    registry.write_text('["ann.jsonl", "/moved/ann.jsonl"]\n["cut off\n')
+    for name in ("ann.jsonl", "bob.jsonl", "bob.jsonl"):
+        register(comparison, tmp_path / name)
+    assert label_files(comparison) == [tmp_path / "ann.jsonl", tmp_path / "bob.jsonl"]
+    *_, added = registry.read_text().splitlines()
+    assert json.loads(added)["format_version"] == 2
+    registry.write_text(json.dumps(json.loads(added) | {"format_version": 99}))
+    with pytest.raises(InputError, match="has format version 99"):
+        label_files(comparison)
+
+
+def test_a_released_memo_of_the_kernel_is_kept_and_a_newer_one_is_not_used(tmp_path, monkeypatch):
+    monkeypatch.setattr(matmul, "user_cache_path", lambda _: tmp_path)
+    monkeypatch.setattr(matmul, "_measure", lambda: "onednn")
+    monkeypatch.delenv("REWARDSMITH_KERNEL", raising=False)
+    choose = matmul.fastest_kernel.__wrapped__
+    assert choose() == "onednn"
+    (memo,) = tmp_path.iterdir()
+    for version, kernel in ((2, "swapped"), (99, "onednn")):
+        memo.write_text(json.dumps({"format_version": version, "kernel": "swapped"}))
+        assert choose() == kernel
+    memo.unlink()
+    memo.with_suffix("").write_text("swapped")
+    assert choose() == "swapped"
+
+
+def test_evaluated_responses_read_as_a_log_unless_they_are_newer(tmp_path):
+    def read(line):
+        path.write_text(line + "\n")
+        (rollout,) = open_log(path, LogOptions()).rollouts()
+        return rollout.transcript.text, rollout.reward, rollout.finished, rollout.columns
+
+    path = tmp_path / "responses.jsonl"
+    released = '{"model":"base","prompt":"Hi","completion":"Hello","score":0.5,"finished":false}'
+    today = EvaluatedResponse.parse(released, path).model_dump_json()
+    assert json.loads(today) == json.loads(released) | {"format_version": 1, "messages": None}
+    assert read(released) == read(today) == ("Hello", 0.5, False, {"model": "base"})
+    with pytest.raises(InputError, match="has format version 99"):
+        read(json.dumps(json.loads(today) | {"format_version": 99}))
 
 
 def test_a_run_records_its_kind_and_another_command_cannot_resume_it():

@@ -12,7 +12,7 @@ from torch.utils.tensorboard import SummaryWriter
 from toy import metrics_of, rollouts_of, toy_prompts
 
 import rewardsmith
-from rewardsmith.runs.migrations import scrub_run
+from rewardsmith.runs.scrub import scrub_run
 
 NAME = "http://host.test/score"
 FIRST, SECOND = (f"http://{user}:SECRET@host.test/score?key=SECRET&sig=SECRET" for user in "ab")

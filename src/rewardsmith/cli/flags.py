@@ -43,9 +43,7 @@ def _flag(cls: Any, option: inspect.Parameter, group: Group) -> inspect.Paramete
         group=group.name if positional else group,  # cyclopts has its own "Arguments" group.
         negative=None if option.default is True or option.annotation == bool | None else (),
         consume_multiple=is_source,
-        show_default=not required
-        and option.default not in (None, ())
-        and not isinstance(option.default, bool),
+        show_default=not (required or option.default in (None, ()) or option.default is False),
         # A response such as "- one" or '["a"]' is text, not a flag or a list.
         allow_leading_hyphen=option.name in _FREE_TEXT,
         json_list=False,

@@ -54,13 +54,15 @@ def _app(arguments: list[str]) -> App:
         version=lambda: version("rewardsmith"),
         help_format="plaintext",
     )
-    for group, summary in GROUPS.items():
-        app.command(App(name=group, help=summary))
-    for command in COMMANDS:
+    # --help lists the commands in the order of the work, not of the alphabet.
+    for order, (group, summary) in enumerate(GROUPS.items()):
+        app.command(App(name=group, help=summary, sort_key=order))
+    for order, command in enumerate(COMMANDS, len(GROUPS)):
         group, _, name = command.words.rpartition(" ")
         # Importing every command's options would slow --help.
         action = _action(command) if {*command.words.split()} <= {*arguments} else lambda: 0
-        (app[group] if group else app).command(action, name=name, help=command.summary)
+        parent = app[group] if group else app
+        parent.command(action, name=name, help=command.summary, sort_key=order)
     return app
 
 

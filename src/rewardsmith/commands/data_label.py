@@ -9,7 +9,7 @@ from rewardsmith.commands.decorator import command
 from rewardsmith.commands.inputs.files import input_files
 from rewardsmith.commands.inputs.runs import run_files, run_in
 from rewardsmith.core.options import one_or_many
-from rewardsmith.data.labels import label_files, read_labels, register
+from rewardsmith.data.labels import read_labels
 from rewardsmith.data.read import read_preferences
 from rewardsmith.errors import InputError
 from rewardsmith.evaluate.comparison import Comparison
@@ -17,6 +17,7 @@ from rewardsmith.evaluate.tally import labelled, tally_by
 from rewardsmith.report.labelling.server import LabelServer
 from rewardsmith.report.labelling.session import Labelling, Session, pairs_in
 from rewardsmith.report.options import LabelOptions
+from rewardsmith.runs.labels import label_files, register
 from rewardsmith.runs.names import COMPARISON_FILE, is_run
 from rewardsmith.runs.output import OutputFolder, output_file
 

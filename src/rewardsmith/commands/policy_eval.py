@@ -1,5 +1,7 @@
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 
 from rewardsmith.backend.vllm.start import on_engine
 from rewardsmith.backend.workers.pool import WorkerPool
@@ -8,7 +10,7 @@ from rewardsmith.commands.decorator import command
 from rewardsmith.commands.out import optional_out_file
 from rewardsmith.commands.policy_compare import training_caveats
 from rewardsmith.core.formatting import counted
-from rewardsmith.core.storage import write_text
+from rewardsmith.core.results import write_lines
 from rewardsmith.data.read import read_prompts
 from rewardsmith.evaluate.mean_scores import evaluation
 from rewardsmith.evaluate.options import PolicyEvalOptions
@@ -48,15 +50,15 @@ def policy_eval(options: PolicyEvalOptions) -> PolicyEvaluation:
             scorer = load_rewards((), (), pool, policy=context)
         groups = list(map(scored_responses, options.models))
         if out:
-            write_text(out, "".join(map(_lines, options.models, groups)))
+            write_lines(out, chain.from_iterable(map(_lines, options.models, groups)))
     found = (training_caveats(model, None, given, options.limit) for model in options.models)
     caveats = [finding for each in found for finding in each]
     caveats += unrun_tools(tasks, context.environment)
     return evaluation(options.models, groups, scorer=scorer.name, caveats=caveats)
 
 
-def _lines(model: str, groups: dict[int, Group]) -> str:
-    lines = (
+def _lines(model: str, groups: dict[int, Group]) -> Iterator[EvaluatedResponse]:
+    return (
         EvaluatedResponse(
             model=model,
             prompt=r.task.prompt,
@@ -68,4 +70,3 @@ def _lines(model: str, groups: dict[int, Group]) -> str:
         for group in groups.values()
         for r, score in zip(group.responses, group.scores, strict=True)
     )
-    return "".join(line.model_dump_json() + "\n" for line in lines)

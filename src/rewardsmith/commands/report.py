@@ -1,11 +1,11 @@
 from rewardsmith.commands.decorator import command
 from rewardsmith.commands.inputs.runs import run_files, run_in
-from rewardsmith.data.labels import label_files
 from rewardsmith.report.html.run import write_overlay_page, write_run_page
 from rewardsmith.report.options import ReportOptions
 from rewardsmith.report.records import read_run
 from rewardsmith.report.standings import standings_of
 from rewardsmith.report.write import RunReport
+from rewardsmith.runs.labels import label_files
 from rewardsmith.runs.names import COMPARISON_FILE, OVERLAY_FILE, REPORT_FILE
 from rewardsmith.runs.output import output_file
 

@@ -58,6 +58,10 @@ class Stored(Record):
         return cls.model_validate(cls.upgrade(content, path) | {"format_version": latest})
 
 
+def write_lines(path: Path, records: Iterable[Stored]) -> None:
+    write_text(path, "".join(record.model_dump_json() + "\n" for record in records))
+
+
 class Result(Record):
     """What a command returns, and prints with --json."""
 

@@ -1,9 +1,11 @@
 """Atomic writes: a crash leaves the old version of a file or the new one, never a partial one."""
 
 import glob
+import hashlib
 import os
 import shutil
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
 
@@ -83,6 +85,17 @@ def prune(folder: Path, up_to: Path) -> None:
 def write_text(target: Path, text: str) -> None:
     with staged(target) as draft:
         draft.write_text(text, encoding="utf-8")
+
+
+def sha256_of(files: Iterable[Path]) -> list[bytes]:
+    """Each file's digest. Threads help with a model's shards, since hashing releases the GIL."""
+
+    def digest(path: Path) -> bytes:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+
+    with ThreadPoolExecutor() as threads:
+        return list(threads.map(digest, files))
 
 
 def flush(path: Path) -> None:

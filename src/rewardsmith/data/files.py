@@ -7,15 +7,13 @@ import json
 import logging
 import re
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import IO, Any
 from zipfile import BadZipFile
-
-import chardet
 
 from rewardsmith.data.records import (
     FENCE,
@@ -83,7 +81,8 @@ def _tables(
     if head.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the data. Run: git lfs pull")
     if head.startswith(b"PAR1") or suffix == ".parquet":
-        yield _parquet_table(name, file)
+        rows, padded = parquet_rows(file)
+        yield Table(name, row_records(rows), padded=padded)
     elif head.startswith(b"PK\x03\x04"):
         yield from workbook_tables(name, file, mapping)
     else:
@@ -107,6 +106,8 @@ def _checked_encoding(encoding: str) -> str:
 
 
 def _detect_encoding(path: Path, head: bytes) -> str:
+    import chardet  # It is slow to import.
+
     # Given the whole file, chardet misreads all of it because of one stray byte, and overlooks
     # one line of Russian among many of English.
     lines = (line for line in io.BytesIO(head) if not line.isascii())
@@ -128,7 +129,7 @@ def _text_table(
     if suffix in (".jsonl", ".ndjson", ".json") or _JSON_START.match(unfenced):
         if _DOCUMENT_START.match(unfenced):
             return Table(name, _document_records(name, text.read()))
-        return Table(name, _line_records(_without_fences(_lines(text))))
+        return Table(name, _line_records(text, _json_line))
     header = find_header(start, mapping)
     if suffix in (".csv", ".tsv") or (header.known > 1 and is_table_header(header, start)):
         return Table(name, delimited_records(name, _lines(text), header), typed=False)
@@ -139,7 +140,7 @@ def _text_table(
             header.index + 1,
             name,
         )
-    return Table(name, _prompt_records(_without_fences(_lines(text))))
+    return Table(name, _line_records(text, _prompt_line))
 
 
 def _lines(text: IO[str]) -> Iterator[RawRow]:
@@ -152,25 +153,25 @@ def _lines(text: IO[str]) -> Iterator[RawRow]:
             line = text.readline(MAX_RECORD_CHARACTERS)
 
 
-def _without_fences(lines: Iterator[RawRow]) -> Iterator[RawRow]:
-    return (each for each in lines if isinstance(each[1], BadRow) or not FENCE.match(each[1]))
-
-
-def _prompt_records(lines: Iterator[RawRow]) -> Iterator[RawRow]:
-    for where, line in lines:
+def _line_records(text: IO[str], parse: Callable[[str, str], Iterable[RawRow]]) -> Iterator[RawRow]:
+    for where, line in _lines(text):
         if isinstance(line, BadRow):
             yield where, line
-        elif prompt := line.strip("\ufeff\x1a").strip():
-            yield where, prompt
+        elif not FENCE.match(line):
+            yield from parse(where, line)
 
 
-def _line_records(lines: Iterator[RawRow]) -> Iterator[RawRow]:
-    """One JSON value a line."""
-    for where, line in lines:
-        if isinstance(line, BadRow):
-            yield where, line
-        elif text := line.strip().strip("\ufeff\x1a,"):
-            yield from unwrapped(where, _decoded(text))
+def _prompt_line(where: str, line: str) -> Iterable[RawRow]:
+    prompt = line.strip("\ufeff\x1a").strip()
+    return [(where, prompt)] if prompt else []
+
+
+def _json_line(where: str, line: str) -> Iterable[RawRow]:
+    text = line.strip().strip("\ufeff\x1a,")
+    try:
+        return unwrapped(where, _DECODER.decode(text)) if text else []
+    except (RecursionError, ValueError) as error:
+        return [(where, BadRow(_invalid(error)))]
 
 
 def _document_records(name: str, text: str) -> Iterator[RawRow]:
@@ -195,13 +196,6 @@ def _document_records(name: str, text: str) -> Iterator[RawRow]:
         )
 
 
-def _decoded(text: str) -> Any:
-    try:
-        return _DECODER.decode(text)
-    except (RecursionError, ValueError) as error:
-        return BadRow(_invalid(error))
-
-
 def _invalid(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return TOO_DEEP
@@ -219,11 +213,6 @@ def unwrapped(where: str, value: Any) -> Iterator[RawRow]:
         yield from ((f"{where}, item {number}", row) for number, row in enumerate(rows, 1))
     else:
         yield where, value
-
-
-def _parquet_table(name: str, file: IO[bytes]) -> Table:
-    rows, padded = parquet_rows(file)
-    return Table(name, row_records(rows), padded=padded)
 
 
 def parquet_rows(file: Path | IO[bytes]) -> tuple[Iterator[dict[str, Any]], bool]:

@@ -1,11 +1,9 @@
-"""The label files that `data label` writes, and each comparison's list of its label files."""
+"""The label files that `data label` writes."""
 
 import hashlib
 import json
-import os
 import re
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -72,28 +70,3 @@ def labels_any(path: Path, pairs: Iterable[Preference]) -> bool:
     """Whether a file, which may be damaged, has a label for one of these pairs."""
     text = path.read_text("utf-8", "replace") if path.exists() else ""
     return not {pair.id for pair in pairs}.isdisjoint(re.findall(f"{_PREFIX}[0-9a-f]+", text))
-
-
-def register(comparison: Path, labels: Path) -> None:
-    """Note where a comparison's labels are. Appending lets several people start at once."""
-    if labels not in (label_files(comparison) or ()):
-        # The relative path survives moving both files, and the absolute one moving the comparison.
-        paths = [os.path.relpath(labels, comparison.resolve().parent), str(labels)]
-        with _registry_path(comparison).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(paths) + "\n")
-
-
-def label_files(comparison: Path) -> list[Path] | None:
-    """The real paths of the files that label a comparison. None if none was ever registered."""
-    if not _registry_path(comparison).is_file():
-        return None
-    files = []
-    for line in _registry_path(comparison).read_bytes().splitlines():
-        with suppress(ValueError, TypeError):
-            paths = [(comparison.resolve().parent / each).resolve() for each in json.loads(line)]
-            files.append(next(filter(Path.is_file, paths), paths[0]))
-    return list(dict.fromkeys(files))
-
-
-def _registry_path(comparison: Path) -> Path:
-    return comparison.with_name(f".{comparison.name}.labels")

@@ -182,7 +182,7 @@ class SplitOptions(OverwriteOptions, LengthOptions, ReadOptions):
     """Also remove the rows with these findings: cut_off, near_identical, empty_prompt, disputed,
     tie, contradiction, near_duplicate, over_length."""
     drop_pattern: Annotated[tuple[str, ...], BeforeValidator(_patterns)] = ()
-    """Remove the rows whose prompt or any response matches this regular expression."""
+    """Remove the rows whose prompt or any response matches this regular expression. Repeatable."""
     language: Items = ()
     """Keep only the rows in these languages, as in en,de."""
 

@@ -21,7 +21,7 @@ Predicate = Callable[[Preference], bool]
 
 
 def prepare_split(
-    rows: list[Preference], options: SplitOptions, encoder: "Encoder | None" = None
+    rows: list[Preference], options: SplitOptions, encoder: "Encoder | None"
 ) -> tuple[list[Preference], list[Preference], dict[str, int]]:
     """The training rows, the held-out rows, and how many were removed for each reason."""
     rows, removed = clean(rows)

@@ -74,8 +74,7 @@ class KnownPrompts(Stored):
     """The prompts of one set of rows, such as a model's training data, to look others up in."""
 
     fingerprints: list[str] = []
-    worked_examples: list[str] | None = []
-    """None if the fingerprints are of first user turns, whether or not those were examples."""
+    worked_examples: list[str] = []
 
     @classmethod
     def of(cls, rows: Iterable[Asked]) -> Self:
@@ -85,21 +84,16 @@ class KnownPrompts(Stored):
         return cls(fingerprints=sorted(found), worked_examples=sorted(examples))
 
     def __or__(self, other: "KnownPrompts") -> "KnownPrompts":
-        ours, theirs = self.worked_examples, other.worked_examples
         return KnownPrompts(
             fingerprints=sorted({*self.fingerprints, *other.fingerprints}),
-            worked_examples=None if ours is None or theirs is None else sorted({*ours, *theirs}),
+            worked_examples=sorted({*self.worked_examples, *other.worked_examples}),
         )
 
     def holds(self, rows: Iterable[Asked]) -> list[bool]:
         """Whether each row's prompt is one of these."""
         outlines, known = list(map(Outline.of, rows)), set(self.fingerprints)
-        examples = worked_examples(outlines).union(self.worked_examples or ())
-        return [
-            outline.fingerprint(examples) in known
-            or (self.worked_examples is None and outline.turns[0] in known)
-            for outline in outlines
-        ]
+        examples = worked_examples(outlines).union(self.worked_examples)
+        return [outline.fingerprint(examples) in known for outline in outlines]
 
     def others(self, rows: Sequence[T]) -> list[T]:
         """The rows whose prompts aren't among these."""

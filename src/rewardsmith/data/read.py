@@ -73,13 +73,6 @@ def read_preferences(
     return list(reader.preferences(source) if need_ranks else reader.responses(source))
 
 
-def read_demonstrations(
-    source: Any, options: ReadOptions | None = None, *, columns: bool = False
-) -> list[Preference]:
-    """Rows for SFT: each has one response, or several that are ranked."""
-    return list(Reader(options, columns=columns).demonstrations(source))
-
-
 def read_prompts(source: Any, options: ReadOptions | None = None) -> list[Task]:
     """One task for each row, with the row's other columns."""
     return list(Reader(options).prompts(source))
@@ -143,6 +136,7 @@ class Reader:
             yield from self._preferences(table, account, layouts)
 
     def demonstrations(self, source: Any) -> Iterator[Preference]:
+        """Rows for SFT: each has one response, or several that are ranked."""
         for table, account in self._tables(source):
             layouts = [*self._labelled(), GradedDemonstrations(), Demonstration()]
             yield from self._preferences(table, account, layouts)
@@ -151,7 +145,7 @@ class Reader:
         for table, account in self._tables(source):
             trees = [NestedTree(), FlatTree()]
             layouts = [*trees, ChosenAndRejected(), ResponseColumns(), PromptOnly()]
-            for row, tasks in self._parsed(table, account, layouts, for_prompts=True):
+            for row, tasks in self.parsed(table, account, layouts, for_prompts=True):
                 account.rows += len(tasks)
                 yield from (_with_reference(task, row, _other_columns(row)) for task in tasks)
 
@@ -187,7 +181,7 @@ class Reader:
         self, table: Table, account: Account, layouts: Sequence[Layout]
     ) -> Iterator[Preference]:
         waiting = {}  # The columns of rows that a layout groups, and yields when the table ends.
-        for row, found in self._parsed(table, account, layouts):
+        for row, found in self.parsed(table, account, layouts):
             account.rows += len(found)
             columns = self._columns_of(row) if self._columns_of else None
             if columns and not found:
@@ -199,7 +193,7 @@ class Reader:
                 account.rows += 1
                 yield _with_columns(each, *waiting[each.origin]) if each.origin in waiting else each
 
-    def _parsed(
+    def parsed(
         self, table: Table, account: Account, layouts: Sequence[Layout], for_prompts: bool = False
     ) -> Iterator[tuple[Row, list[Any]]]:
         """Each good row, with its tasks if `for_prompts`, and otherwise its preferences."""

@@ -8,9 +8,8 @@ from typing import Self
 from rewardsmith.core.formatting import counted
 from rewardsmith.core.types import Task
 from rewardsmith.data.prompts import KnownPrompts
-from rewardsmith.data.split import SPLIT_VERSION, split_by_prompt
+from rewardsmith.data.split import Grouping, by_question, split_by_prompt
 from rewardsmith.errors import InputError
-from rewardsmith.runs import migrations
 
 log = logging.getLogger(__name__)
 _MAX_PROMPTS = 100
@@ -40,7 +39,7 @@ class PromptSets:
 
     @classmethod
     def split(
-        cls, tasks: Sequence[Task], size: int | None, seed: int, version: int = SPLIT_VERSION
+        cls, tasks: Sequence[Task], size: int | None, seed: int, grouping: Grouping = by_question
     ) -> Self:
         """`size` is that of each held-out set. With too few prompts, `test` shrinks first."""
         if size and 2 * size >= len(tasks):
@@ -49,7 +48,6 @@ class PromptSets:
                 "train on. Lower it, or pass --eval-every 0."
             )
         size = size or min(_MAX_PROMPTS, max(1, len(tasks) // 10))
-        grouping = migrations.grouping(version)
         training, held = split_by_prompt(tasks, 2 * size, seed, grouping)
         return cls(training, *split_by_prompt(held, len(held) // 2, seed, grouping))
 

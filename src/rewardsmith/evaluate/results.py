@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from rewardsmith.core.results import Finding, Record, Result, StoredMessages, StoredPrompt
+from rewardsmith.core.results import Finding, Record, Result, Stored, StoredMessages, StoredPrompt
 from rewardsmith.evaluate.comparison import Tally
 
 
@@ -64,7 +64,7 @@ class MeanDifference(Record):
     mean_ci: tuple[float, float]
 
 
-class EvaluatedResponse(Record):
+class EvaluatedResponse(Stored):
     """A line of `--out`."""
 
     model: str

@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from rewardsmith.core.statistics import Estimate, length_balanced_rate, rate
-from rewardsmith.data.labels import Labels, label_files, read_labels, winner
+from rewardsmith.data.labels import Labels, read_labels, winner
 from rewardsmith.data.prompts import fingerprints
 from rewardsmith.errors import InputError
 from rewardsmith.evaluate.comparison import Comparison, LabelTally, Match, Tally
+from rewardsmith.runs.labels import label_files
 
 log = logging.getLogger(__name__)
 _POINTS = {"a": 1.0, "tie": 0.5, "b": 0.0}

@@ -1,6 +1,5 @@
 """Checkpoints that are written atomically, and verified by checksum before they are loaded."""
 
-import hashlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from typing import Any
 
 from rewardsmith.backend.distributed.controller import Controller, PerRank
 from rewardsmith.core.results import Stored
-from rewardsmith.core.storage import draft_of, prune, remove, staged
+from rewardsmith.core.storage import draft_of, prune, remove, sha256_of, staged
 from rewardsmith.errors import InputError
 from rewardsmith.runs import migrations
 from rewardsmith.runs.names import CHECKPOINT, CHECKPOINT_FILES
@@ -104,12 +103,8 @@ def _digests_of_rank(folder: Path, rank: int) -> dict[str, str]:
 
 
 def _digests(checkpoint: Path, files: Sequence[Path]) -> dict[str, str]:
-    digests = {}
-    for path in files:
-        with path.open("rb") as file:
-            name = path.relative_to(checkpoint).as_posix()
-            digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return digests
+    names = (path.relative_to(checkpoint).as_posix() for path in files)
+    return dict(zip(names, map(bytes.hex, sha256_of(files)), strict=True))
 
 
 def _listing(digests: Mapping[str, str]) -> str:

@@ -20,7 +20,7 @@ from rewardsmith.core.endpoint import is_url, redact
 from rewardsmith.core.options import PYTHON_ONLY, flag, one_or_many
 from rewardsmith.core.results import Stored
 from rewardsmith.core.storage import require_known_version, write_text
-from rewardsmith.data.split import SPLIT_VERSION
+from rewardsmith.data.split import SPLIT_VERSION, Grouping
 from rewardsmith.errors import InputError
 from rewardsmith.runs import migrations
 from rewardsmith.runs.identity import Identity
@@ -103,6 +103,11 @@ class RunConfig(Stored):
 
     def write(self, path: Path) -> None:
         write_text(path, tomlkit.dumps(self.model_dump()))
+
+    @property
+    def grouping(self) -> Grouping:
+        """The rule that keeps prompts together in this run's split."""
+        return migrations.grouping(self.split_version)
 
     @property
     def files(self) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Literal
 from rewardsmith.core.results import Record, Stored
 from rewardsmith.core.types import Aggregate
 from rewardsmith.data.prompts import KnownPrompts
+from rewardsmith.runs import migrations
 from rewardsmith.runs.names import MANIFEST_FILE, TRAINED_PROMPTS_FILE
 
 
@@ -56,8 +57,10 @@ class Manifest(Stored):
     ensemble: Ensemble | None = None
     training_prompts: list[str] = []
     """The fingerprint of every prompt that the model was trained on."""
-    worked_examples: list[str] | None = None
+    worked_examples: list[str] = []
     """The hash of each worked example in those prompts."""
+
+    upgrade = staticmethod(migrations.manifest)
 
 
 def read_manifest(folder: Path) -> Manifest | None:
@@ -67,11 +70,9 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 
 def trained_prompts(manifest: Manifest | None) -> KnownPrompts:
-    if not (manifest and manifest.training_prompts):
+    if manifest is None:
         return KnownPrompts()
-    return KnownPrompts(
-        fingerprints=manifest.training_prompts, worked_examples=manifest.worked_examples
-    )
+    return migrations.known_prompts(manifest.training_prompts, manifest.worked_examples)
 
 
 def policy_prompts(model: str) -> KnownPrompts | None:

@@ -1,60 +1,46 @@
 """Everything that files stored by earlier releases need. Each is upgraded as it is read.
 
-| Format         | Version 1                       | Later versions                               |
-|----------------|---------------------------------|----------------------------------------------|
-| `config.toml`  | c19d7aa (no `models`), 3581cd2  | 2 records `kind` and `split_version`         |
-| checkpoints    | c19d7aa, a file for each rank   | 2 is 3581cd2's; 3 has other keys in `state`  |
-| `stages.json`  | c19d7aa, 3581cd2                | 2 always has start times in `finished`       |
-| cached replies | c19d7aa, 3581cd2: raw text      | 2 is the answer that was read, as JSON       |
-
-Every other format is at version 1. The numbers and rules here describe those releases, so they
-are copies that must not follow today's defaults.
+docs/architecture.md lists the formats and their versions. The releases are c19d7aa and 3581cd2.
+The numbers and rules here describe them, so they are copies that must not follow today's defaults.
 """
 
 import glob
 import hashlib
-import html
-import io
 import json
-import logging
 import math
 import os
 import re
-import shutil
 import tomllib
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import markupsafe
 from pydantic_core import to_jsonable_python
 
 from rewardsmith.core.endpoint import public_name, redact
 from rewardsmith.core.options import one_or_many
-from rewardsmith.core.storage import files_matching, flush, remove, staged
 from rewardsmith.core.types import Message, Preference, Task, Transcript
+from rewardsmith.data.account import Account
 from rewardsmith.data.clean import PARTED
+from rewardsmith.data.fields import Row
+from rewardsmith.data.layouts.base import Layout, listed_tags
+from rewardsmith.data.layouts.pairs import domain_in_file_name
 from rewardsmith.data.options import ReadOptions
-from rewardsmith.data.prompts import normalised, task_of, user_turns
+from rewardsmith.data.prompts import Asked, KnownPrompts, normalised, task_of, user_turns
+from rewardsmith.data.read import Reader
+from rewardsmith.data.records import Table
 from rewardsmith.data.split import Grouping, by_question, group_names
 from rewardsmith.data.turns import hh_text
-from rewardsmith.errors import import_extra
 from rewardsmith.runs import names
 from rewardsmith.runs.identity import Identity, fingerprint, fingerprint_rows
 
 if TYPE_CHECKING:
     from rewardsmith.runs.config import RunConfig
-    from rewardsmith.runs.options import Resumable
 
-log = logging.getLogger(__name__)
 Content = dict[str, Any]
-Scrub = Callable[[bytes], bytes]
-_SCRUBBED = ".scrubbed"
 _FORMER_RL_DEFAULTS = {"eval_every": 50, "reward_clip": [-3.0, 3.0]}
 _COMPARISON_OPTIONS = (
     *("device", "precision", "micro_tokens", "scoring_tokens", "cpu_kernels", "trust_remote_code"),
@@ -64,6 +50,7 @@ _COMPARISON_OPTIONS = (
     *("judge_key_env", "judge_max_calls", "judge_max_tokens", "judge_cache", "prompts", "limit"),
     *("best_of", "judge", "reward", "reward_weight", "aggregate", "seed"),
 )
+_UNKNOWN_EXAMPLES = "unknown"
 _URL_FIELDS = ("scorer", "judge", "reward", "vllm_url", "ray")
 
 
@@ -111,21 +98,59 @@ def _identities(earlier: Content, now: Content, option: str) -> list[Content]:
         moved_with_run = beside_run == os.path.relpath(spec, now["options"]["out"])
         if not (moved_with_run or os.path.realpath(old_spec) == os.path.realpath(spec)):
             identity = identity | {"name": old_spec}
-        elif _config_in(Path(spec)).get("started", "") > earlier["started"]:
+        elif stored_config(Path(spec)).get("started", "") > earlier["started"]:
             identity = identity | {"version": ""}
         identities.append(identity)
     return identities
 
 
-def rows_as_recorded(rows: list[Any], option: str, options: "Resumable") -> list[Any]:
-    """The rows as a release read them, if the run being resumed was started on those."""
-    recorded = _config_in(options.out).get("data", {}).get(option)
-    is_new_run = not recorded or (options.overwrite and not options.resume)
-    if is_new_run or recorded == fingerprint_rows(rows):
-        return rows
+def read_rows(
+    read: Callable[[Reader], Iterable[Any]], option: str, options: Any, *, columns: bool
+) -> tuple[list[Any], str]:
+    """The rows of a run's data option, and their fingerprint.
+
+    A run that a release began goes on with the rows as that release read and hashed them.
+    """
+    if not (run := _released_run(options)):
+        rows = list(read(Reader(options, columns=columns)))
+        return rows, fingerprint_rows(rows)
+    reader = _TagReader(read_options(options), columns=columns)
+    rows, recorded = list(read(reader)), run["data"].get(option)
     plain = list(map(_without_template_kwargs, rows))
-    readings = plain, list(map(_text_only, plain))
-    return next((each for each in readings if recorded == fingerprint_rows(each)), rows)
+    for reading in (rows, plain, list(map(_text_only, plain))):
+        if fingerprint_rows(map(reader.without_column_tags, reading)) == recorded:
+            return reading, recorded
+    return rows, fingerprint_rows(rows)
+
+
+def _released_run(options: Any) -> Content:
+    """The config of the run that these options continue, if a release began it."""
+    run = {} if options.overwrite and not options.resume else stored_config(options.out)
+    return run if run.get("split_version", 1) == 1 else {}
+
+
+class _TagReader(Reader):
+    """Notes the tags that came from a `subset` or `domain` column, which releases didn't hash."""
+
+    def __init__(self, options: ReadOptions, *, columns: bool) -> None:
+        super().__init__(options, columns=columns)
+        self._column_tags: dict[str, set[str]] = {}
+
+    def parsed(
+        self, table: Table, account: Account, layouts: Sequence[Layout], for_prompts: bool = False
+    ) -> Iterator[tuple[Row, list[Any]]]:
+        for row, found in super().parsed(table, account, layouts, for_prompts):
+            fields = () if for_prompts else filter(row.has, ("subset", "domain"))
+            if given := {str(row[field]).strip() for field in fields}:
+                hashed = listed_tags(row), () if row.has("domain") else domain_in_file_name(row)
+                self._column_tags[row.origin] = given.difference(*hashed)
+            yield row, found
+
+    def without_column_tags(self, row: Task | Preference) -> Task | Preference:
+        if isinstance(row, Task):
+            return row
+        unhashed = self._column_tags.get(row.origin, ())
+        return replace(row, tags=tuple(tag for tag in row.tags if tag not in unhashed))
 
 
 def grouping(split_version: int) -> Grouping:
@@ -139,8 +164,7 @@ def _by_first_turn(rows: Sequence[Any]) -> list[str]:
 
 def read_options(options: Any) -> ReadOptions:
     """A run that a release began on rows with images goes on with their text."""
-    run = _config_in(options.out)
-    if not (options.resume and run and run.get("split_version", 1) == 1):
+    if not _released_run(options):
         return options
     given = {field.name: getattr(options, field.name) for field in fields(ReadOptions)}
     return replace(ReadOptions(**given), text_only=True)
@@ -170,6 +194,40 @@ def _text_only(row: Task | Preference) -> Task | Preference:
     return replace(row, task=task, responses=responses, tags=tags)
 
 
+def manifest(content: Content, path: Path) -> Content:
+    """Releases didn't look for worked examples. A model that trains on inherits this mark."""
+    if content.get("worked_examples") is None:
+        content["worked_examples"] = [_UNKNOWN_EXAMPLES] if content.get("training_prompts") else []
+    return content
+
+
+def known_prompts(fingerprints: list[str], worked_examples: list[str]) -> KnownPrompts:
+    kind = _FirstTurns if _UNKNOWN_EXAMPLES in worked_examples else KnownPrompts
+    return kind(fingerprints=fingerprints, worked_examples=worked_examples)
+
+
+class _FirstTurns(KnownPrompts):
+    """Releases hashed a prompt's first user turn, even if that was a worked example's.
+
+    The questions that followed it are unknown, so every prompt that opens with it counts as known.
+    """
+
+    def holds(self, rows: Iterable[Asked]) -> list[bool]:
+        rows = list(rows)
+        by_first_turn = super().holds(user_turns(row)[0] for row in rows)
+        return [any(found) for found in zip(super().holds(rows), by_first_turn, strict=True)]
+
+    def __or__(self, other: KnownPrompts) -> KnownPrompts:
+        return _FirstTurns(**dict(super().__or__(other)))
+
+    __ror__ = __or__
+
+
+def label_registry_line(line: str) -> str:
+    """3581cd2 wrote only the list of paths."""
+    return f'{{"paths": {line}}}' if line.startswith("[") else line
+
+
 def checkpoint_state(content: Content, path: Path) -> Content:
     if content["format_version"] > 2:
         return content
@@ -178,7 +236,7 @@ def checkpoint_state(content: Content, path: Path) -> Content:
         _rl_state(state)
     elif "planned_steps" in state:
         state.setdefault("examples", "")  # Other ids, so the reference is measured again.
-        state.setdefault("lr", _peak_lr(state, _config_in(path.parents[2])["options"]))
+        state.setdefault("lr", _peak_lr(state, stored_config(path.parents[2])["options"]))
     return content
 
 
@@ -247,7 +305,7 @@ def stages(content: Content, path: Path) -> Content:
     """For each finished stage, c19d7aa stored a digest of its options in place of a start time."""
     if content["format_version"] == 1:
         for stage in content.get("finished", {}):
-            run = _config_in(path.parent / stage)
+            run = stored_config(path.parent / stage)
             if "started" in run and "models" not in run:
                 content["finished"][stage] = run["started"]
     return hide_credentials(content)
@@ -261,7 +319,7 @@ def run_summary(content: Content, path: Path) -> Content:
 
 def trained_on_exactly(run: Path, tasks: Iterable[Task]) -> bool:
     """A run without `trained-prompts.json` kept only a fingerprint of its whole file."""
-    return _config_in(run).get("data", {}).get("prompts") == fingerprint_rows(tasks)
+    return stored_config(run).get("data", {}).get("prompts") == fingerprint_rows(tasks)
 
 
 def comparison_inputs(options: Any, tuned: list[str], scorers: Content, tasks: list[Task]) -> str:
@@ -299,7 +357,7 @@ def rollout_line(content: Content, path: Path) -> Content:
 
 def hide_credentials(content: Content, path: Path | None = None) -> Content:
     """Both releases stored scorers' and servers' URLs whole. Other URLs are users' text."""
-    public = _public_names(content)
+    public = public_names(content)
     urls = sorted(public, key=len, reverse=True)
 
     def cleaned(value: Any) -> Any:
@@ -314,98 +372,11 @@ def hide_credentials(content: Content, path: Path | None = None) -> Content:
     return cleaned(content) if public else content
 
 
-def _public_names(content: Content) -> dict[str, str]:
+def public_names(content: Content) -> dict[str, str]:
+    """For each URL that a release stored with its credentials, the name to show instead."""
     public = {url: name for url in _urls_in(content) if (name := public_name(url)) != url}
     # Error messages quoted a URL with its query, but without its user name and password.
     return public | {re.sub(r"://[^/]*@", "://", url): name for url, name in public.items()}
-
-
-def scrub_run(run: Path, own_files: Callable[[], Iterable[Path]]) -> None:
-    """Take the credentials in a release's `config.toml` out of every file of its run.
-
-    A checkpoint records its checksums and the sizes of the logs, so the files must change together.
-    They are all staged first. If a crash interrupts their moves, the next call finishes them.
-    """
-    ready, stored = run / _SCRUBBED, _config_in(run)
-    if not ready.exists() and stored.get("format_version") == 1 and _public_names(stored):
-        with staged(ready) as draft:
-            draft.mkdir()
-            for path, content in _scrubbed_files(run, own_files(), _scrubber(stored)):
-                target = draft / path.relative_to(run)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                target.write_bytes(content)
-                shutil.copymode(path, target)
-    for path in files_matching(ready, ["**"]):
-        flush(path.replace(run / path.relative_to(ready)).parent)
-    remove(ready)
-
-
-def _scrubber(stored: Content) -> Scrub:
-    """Replaces each URL, however text, JSON, TOML or HTML spells it."""
-    public = _public_names(stored)
-    as_json = [partial(json.dumps, ensure_ascii=each) for each in (True, False)]
-
-    def spellings(url: str) -> list[str]:
-        quoted = (dumps(url)[1:-1] for dumps in as_json)
-        return [url, html.escape(url), str(markupsafe.escape(url)), *quoted]
-
-    changes: dict[str, str] = {}
-    for url, name in public.items():
-        changes.update(zip(spellings(url), spellings(name), strict=True))
-    # Two accounts on one server get the same name, and a table of scores must keep both.
-    rewards, seen = one_or_many(stored["options"].get("reward", [])), Counter[str]()
-    for url in dict.fromkeys(rewards):
-        seen[name := public.get(url, url)] += 1
-        if seen[name] > 1:
-            numbered = json.dumps(f"{name} ({seen[name]})")
-            changes |= {f"{dumps(url)}:": f"{numbered}:" for dumps in as_json}
-    pattern = re.compile("|".join(map(re.escape, sorted(changes, key=len, reverse=True))).encode())
-    return partial(pattern.sub, lambda found: changes[found[0].decode()].encode())
-
-
-def _scrubbed_files(run: Path, files: Iterable[Path], scrub: Scrub) -> Iterator[tuple[Path, bytes]]:
-    for path in sorted(files):
-        if path.suffix == ".safetensors" or not path.is_file() or path.is_symlink():
-            continue
-        content = scrub(before := path.read_bytes())
-        if path.name == "state.json":
-            yield from _scrubbed_checkpoint(run, path, scrub)
-        elif content == before:
-            continue
-        elif path.suffix == ".wandb":  # Its records have checksums, and wandb can't rewrite them.
-            log.warning("%s holds a URL's credentials. Change them, or delete it.", path)
-        elif path.name.startswith("events.out.tfevents"):
-            yield path, _scrubbed_events(path, scrub)
-        else:
-            yield path, content
-
-
-def _scrubbed_checkpoint(run: Path, path: Path, scrub: Scrub) -> Iterator[tuple[Path, bytes]]:
-    """A damaged checkpoint's checksums still don't match afterwards."""
-    content, listing = scrub(before := path.read_bytes()), path.with_name("SHA256SUMS")
-    with suppress(ValueError, LookupError):
-        stored = json.loads(content)
-        sizes = stored["state"]["log_sizes"]
-        for name in filter(lambda name: (run / name).is_file(), sizes.keys() & names.LOG_FILES):
-            sizes[name] = len(scrub((run / name).read_bytes()[: sizes[name]]))
-        content = json.dumps(stored, indent=2).encode()
-    yield path, content
-    if listing.is_file():
-        old, new = (hashlib.sha256(each).hexdigest().encode() for each in (before, content))
-        yield listing, listing.read_bytes().replace(old, new)
-
-
-def _scrubbed_events(path: Path, scrub: Scrub) -> bytes:
-    """TensorBoard's tags held the rewards' names."""
-    loader = import_extra("tensorboard.backend.event_processing.event_file_loader", "tensorboard")
-    from tensorboard.summary.writer.record_writer import RecordWriter
-
-    writer = RecordWriter(buffer := io.BytesIO())
-    for event in loader.LegacyEventFileLoader(str(path)).Load():
-        for value in event.summary.value:
-            value.tag = scrub(value.tag.encode()).decode()
-        writer.write(event.SerializeToString())
-    return buffer.getvalue()
 
 
 def _urls_in(value: Any, field: str = "") -> Iterator[str]:
@@ -460,12 +431,12 @@ def _export_files(folder: Path) -> list[str]:
 
 
 def _run_files(folder: Path) -> list[str]:
-    run = config(_config_in(folder))
+    run = config(stored_config(folder))
     events = ["tensorboard/events.out.tfevents.*"] * ("tensorboard" in run["options"]["tracker"])
     return [*names.training_files(run), *events]
 
 
-def _config_in(folder: Path) -> Content:
+def stored_config(folder: Path) -> Content:
     """A run's config as it is stored. Empty if the folder holds no run of ours."""
     with suppress(OSError, ValueError, LookupError, TypeError):
         content = tomllib.loads((folder / names.CONFIG_FILE).read_text(encoding="utf-8"))

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Self
 
-from rewardsmith.core.results import Stored, StoredMessages, StoredPrompt
-from rewardsmith.core.storage import files_matching, write_text
+from rewardsmith.core.results import Stored, StoredMessages, StoredPrompt, write_lines
+from rewardsmith.core.storage import files_matching
 from rewardsmith.core.types import Task, Transcript
 from rewardsmith.runs import migrations
 from rewardsmith.runs.names import ROLLOUT_FILES, rollout_file
@@ -82,7 +82,7 @@ class RolloutStore:
         if not self._limit:
             return
         path = self._run / rollout_file(step)
-        write_text(path, "".join(line.model_dump_json() + "\n" for line in lines))
+        write_lines(path, lines)
         self._sizes[step] = path.stat().st_size
         while sum(self._sizes.values()) > self._limit:
             self._drop(_most_crowded(list(self._sizes)))

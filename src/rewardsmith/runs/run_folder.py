@@ -14,8 +14,8 @@ from rewardsmith.backend.distributed.controller import Controller
 from rewardsmith.backend.workers.pool import WorkerPool
 from rewardsmith.core.results import Record
 from rewardsmith.data.prompts import Asked, KnownPrompts
+from rewardsmith.data.split import Grouping
 from rewardsmith.errors import InputError, import_extra
-from rewardsmith.runs import migrations
 from rewardsmith.runs.checkpoints import Checkpoint, Checkpoints
 from rewardsmith.runs.config import RunConfig
 from rewardsmith.runs.manifest import policy_prompts
@@ -30,6 +30,7 @@ from rewardsmith.runs.names import (
 )
 from rewardsmith.runs.options import RunOptions
 from rewardsmith.runs.output import InputFiles, OutputFolder
+from rewardsmith.runs.scrub import scrub_run
 from rewardsmith.runs.trackers import TensorBoard, WeightsAndBiases, scalars
 
 log = logging.getLogger(__name__)
@@ -61,7 +62,7 @@ class RunFolder:
         with self._exits:
             self._exits.enter_context(self._output)
             self._check()
-            migrations.scrub_run(self._output.path, self._output.own_files)
+            scrub_run(self._output.path, self._output.own_files)
             self._exits = self._exits.pop_all()
         return self
 
@@ -86,8 +87,10 @@ class RunFolder:
         return WorkerPool.start(options, self.controller, scaling=options, kernel=kernel)
 
     @property
-    def split_version(self) -> int:
-        return self._config.split_version
+    def grouping(self) -> Grouping:
+        return self._config.grouping
+
+    split_version = grouping
 
     def trains_on(self, rows: Iterable[Asked], start: str) -> None:
         """`begin` records these prompts, with those that the starting model was tuned on."""

@@ -41,7 +41,7 @@ class ExternalTrainerOptions(ComputeOptions):
 @options
 class FunctionOptions(ExternalTrainerOptions):
     scorer: ScorerName
-    """A folder or Hub id, file.py:name, rubric.toml or a URL."""
+    """A reward model's folder or Hub id, ID#LABEL, file.py:name, rubric.toml or a URL."""
     _: KW_ONLY
     trainer: Literal["trl", "openrlhf", "verl"] = "trl"
     """The trainer whose calling convention the function follows."""
@@ -50,7 +50,7 @@ class FunctionOptions(ExternalTrainerOptions):
 @options
 class ServeOptions(ExternalTrainerOptions):
     scorer: ScorerName
-    """A folder or Hub id, file.py:name, rubric.toml or a URL."""
+    """A reward model's folder or Hub id, ID#LABEL, file.py:name, rubric.toml or a URL."""
     _: KW_ONLY
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
     """The port to listen on. 0 picks a free one."""

@@ -2,7 +2,7 @@
 
 import hashlib
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -11,8 +11,9 @@ from typing import Any
 from rewardsmith.backend.text.revisions import split_revision
 from rewardsmith.commands.inputs.files import as_spec, base_models, files_of, specs_by_option
 from rewardsmith.core.options import flag
+from rewardsmith.core.storage import sha256_of
 from rewardsmith.data.options import ReadOptions
-from rewardsmith.data.read import read_demonstrations, read_preferences, read_prompts
+from rewardsmith.data.read import Reader
 from rewardsmith.data.sources import hub_commits
 from rewardsmith.errors import InputError
 from rewardsmith.runs import migrations
@@ -23,25 +24,35 @@ from rewardsmith.runs.options import Resumable
 from rewardsmith.scorers.options import Rubric
 from rewardsmith.scorers.spec import IN_MEMORY, ScorerSpec
 
-
-def read_data(options: Resumable) -> dict[str, list[Any]]:
-    """The rows of each data option of a training run."""
-    read: Callable[..., list[Any]] = read_prompts
-    if options.kind != "rl":
-        reader = read_demonstrations if options.kind == "sft" else read_preferences
-        read = partial(reader, columns=bool(getattr(options, "judge", None)))
-    reading = migrations.read_options(options)
-    sources = {name: getattr(options, name, None) for name in ("data", "eval_data", "prompts")}
-    return {
-        name: migrations.rows_as_recorded(read(source, reading), name, options)
-        for name, source in sources.items()
-        if source is not None
-    }
+Rows = dict[str, list[Any]]
+"""By the option that names them."""
+_READERS = {"rl": Reader.prompts, "sft": Reader.demonstrations}
 
 
-def describe_run(options: Resumable, data: Mapping[str, Sequence[Any]]) -> RunConfig:
-    """The run's config. Data is identified by its rows, whatever kind of source it came from."""
-    fingerprints = {name: fingerprint_rows(rows) for name, rows in data.items()}
+def read_data(options: Resumable) -> Rows:
+    return _read(options)[0]
+
+
+def _read(options: Resumable) -> tuple[Rows, dict[str, str]]:
+    """The rows of each data option of a training run, and their fingerprints."""
+    read = _READERS.get(options.kind, Reader.preferences)
+    columns, data, fingerprints = bool(getattr(options, "judge", None)), {}, {}
+    for name in ("data", "eval_data", "prompts"):
+        if (source := getattr(options, name, None)) is not None:
+            data[name], fingerprints[name] = migrations.read_rows(
+                partial(read, source=source), name, options, columns=columns
+            )
+    return data, fingerprints
+
+
+def read_inputs(options: Resumable) -> tuple[RunConfig, Rows]:
+    """A run's config and its data. Data is identified by its rows, whatever their source."""
+    data, fingerprints = _read(options)
+    return describe_run(options, data, fingerprints), data
+
+
+def describe_run(options: Resumable, data: Any, fingerprints: Any = None) -> RunConfig:
+    fingerprints = fingerprints or {name: fingerprint_rows(rows) for name, rows in data.items()}
     named = specs_by_option(options).items()
     models = {name: list(map(identify, specs)) for name, specs in named if specs}
     config = RunConfig.of(options, fingerprints, models)
@@ -92,11 +103,7 @@ def _hash(text: str) -> str:
 
 
 def _digest(files: Sequence[Path]) -> str:
-    digest = hashlib.sha256()
-    for path in files:
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()[:16]
+    return hashlib.sha256(b"".join(sha256_of(files))).hexdigest()[:16]
 
 
 def _commit(name: str) -> str:

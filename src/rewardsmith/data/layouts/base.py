@@ -159,7 +159,7 @@ def preference_of(
         responses = [text_of(value, column) for column, value in sides]
         if prompt is None:
             prompt, responses = _divide_texts(row, responses)
-    listed, margin = _listed_tags(row), _margin(row)
+    listed, margin = listed_tags(row), _margin(row)
     column_tags = _column_tags(row, listed)
     tags, finished = listed + column_tags, finished or finished_of(row, len(sides))
     if not finished and TRUNCATED in tags:
@@ -310,7 +310,7 @@ def _column_tags(row: Row, listed: tuple[str, ...]) -> tuple[str, ...]:
     return tags
 
 
-def _listed_tags(row: Row) -> tuple[str, ...]:
+def listed_tags(row: Row) -> tuple[str, ...]:
     if not row.has("tags"):
         return ()
     value = row["tags"]

@@ -13,7 +13,6 @@ from rewardsmith.data.layouts.base import Layout, preference_of
 from rewardsmith.data.turns import is_conversation, is_hh_text
 
 IMPLICIT_STRINGS = "TRL, implicit prompt, strings"
-# RM-Bench's files for a single domain have no domain column.
 _DOMAIN_FILE = re.compile(r"\b(chat|code|math|safety-refuse|safety-response)_filtered\.json, ")
 
 
@@ -54,7 +53,7 @@ class StylePairs(ChosenAndRejected):
     """
 
     def name(self, row: Row) -> str | None:
-        has_domain = "domain" in row.fields or _DOMAIN_FILE.search(row.origin)
+        has_domain = "domain" in row.fields or domain_in_file_name(row)
         return "RM-Bench" if has_domain and _has_three_styles(row) else None
 
     def parse(self, row: Row) -> list[Preference]:
@@ -71,6 +70,11 @@ class StylePairs(ChosenAndRejected):
             pair = with_responses(ranking, [right, 3 + wrong])
             pairs.append(replace(pair, tags=(difficulty, *ranking.tags)))
         return pairs
+
+
+def domain_in_file_name(row: Row) -> list[str]:
+    """RM-Bench's files for a single domain have no domain column."""
+    return _DOMAIN_FILE.findall(row.origin)[:1]
 
 
 def _are_texts(value: Any) -> bool:

@@ -222,10 +222,18 @@ def _inspect_message(message: Row) -> Row:
     return message | {"content": content, "tool_calls": calls, "name": message.get("function")}
 
 
-def _ours(record: Row) -> Iterator[Row]:
+def _unversioned(record: Row) -> Row:
     require_known_version(record.get("format_version", 1), Path("The log"))
-    row = _without(record, "format_version", "completion_messages")
-    row["messages"] = record.get("messages") or record.get("completion_messages")
+    return _without(record, "format_version")
+
+
+def _our_evaluation(record: Row) -> Iterator[Row]:
+    yield _unversioned(record)
+
+
+def _ours(record: Row) -> Iterator[Row]:
+    row = _unversioned(record)
+    row.setdefault("messages", None)  # A log's first file decides its columns, and may have none.
     # An earlier release named a remote reward by its whole URL, credentials included.
     if any("://" in name for name in row["rewards"]):
         row["rewards"] = {redact(name): score for name, score in row["rewards"].items()}
@@ -246,6 +254,7 @@ LAYOUTS = (
     Layout("ART", "group_index reward messages", _art),
     Layout("Inspect", "id epoch input target messages[]", _inspect),
     Layout("rewardsmith", "step prompt completion reward rewards advantage finished", _ours),
+    Layout("policy eval", "format_version model prompt completion score finished", _our_evaluation),
     Layout("lists", "completion[] reward[]", _from_lists),
     Layout("lists", "completions[] rewards[]", _from_lists),
     Layout("lists", "responses[] rewards[]", _from_lists),

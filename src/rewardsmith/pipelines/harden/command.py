@@ -6,7 +6,7 @@ from pathlib import Path
 from rewardsmith.backend.text.revisions import split_revision
 from rewardsmith.commands.decorator import command
 from rewardsmith.commands.inputs.files import MODEL_PATTERNS, files_of
-from rewardsmith.commands.inputs.identity import describe_run, read_data
+from rewardsmith.commands.inputs.identity import read_inputs
 from rewardsmith.commands.out import out_folder
 from rewardsmith.commands.train import reward_train
 from rewardsmith.core.storage import remove
@@ -48,9 +48,9 @@ _DISTILLED_BATCH_FACTOR = 3
 def reward_harden(options: HardenOptions) -> Hardened:
     """Find what a reward model wrongly pays for, train it out, and verify."""
     require_trainable(options.model)
-    data = read_data(options)
+    config, data = read_inputs(options)
     with out_folder(options, "train") as folder:
-        config = _checked(describe_run(options, data), options, folder)
+        config = _checked(config, options, folder)
         if options.resume and folder.owns(_CONFIG_FILE) and folder.owns(HARDEN_FILE):
             log.info("%s is already finished.", options.out)
         else:

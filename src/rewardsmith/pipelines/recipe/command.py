@@ -9,7 +9,7 @@ from rewardsmith.audit.results import read_audit
 from rewardsmith.backend.distributed.environment import launched_processes
 from rewardsmith.commands.decorator import command
 from rewardsmith.commands.inputs.files import input_files, specs_by_option
-from rewardsmith.commands.inputs.identity import describe_run, identify, read_data, require_models
+from rewardsmith.commands.inputs.identity import identify, read_data, read_inputs, require_models
 from rewardsmith.commands.inputs.runs import with_models_of_runs
 from rewardsmith.commands.train import policy_dpo, policy_sft, policy_train, reward_train
 from rewardsmith.core.options import build, read_toml
@@ -189,7 +189,8 @@ def _is_current(stage: str, values: Mapping[str, Any]) -> bool:
     options = _options(stage, values)
     if _stored_result(stage, options.out.parent) is None:
         return False
-    return describe_run(options, read_data(options)).matches_run_in(options)
+    config, _ = read_inputs(options)
+    return config.matches_run_in(options)
 
 
 def _stored_result(stage: str, out: Path) -> Any:

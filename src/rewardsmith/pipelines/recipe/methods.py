@@ -55,9 +55,9 @@ def held_out_prompts(stages: Mapping[str, Any], options: MethodsOptions) -> list
 def _trained_on(stage: str, options: Any) -> KnownPrompts:
     data = read_data(options)
     if stage != "policy":
-        version = RunConfig.read(options.out / CONFIG_FILE).split_version
+        grouping = RunConfig.read(options.out / CONFIG_FILE).grouping
         return KnownPrompts.of(
-            Split.of(data["data"], data.get("eval_data"), options, version).train
+            Split.of(data["data"], data.get("eval_data"), options, grouping).train
         )
     # The validation set chose best/, so only the test set counts as held out.
     test = None if "eval_data" in data else read_run(options.out).comparison

@@ -26,7 +26,7 @@ def render(template: str, **values: Any) -> str:
     return templates.get_template(template).render(**values)
 
 
-def public_name(model: str) -> tuple[str, bool]:
+def base_model_name(model: str) -> tuple[str, bool]:
     """A model's name, and whether it is on the Hub. A local path may reveal private details."""
     name, _ = split_revision(model)
     on_hub = bool(HUB_ID.fullmatch(name)) and not Path(name).exists()
@@ -34,8 +34,8 @@ def public_name(model: str) -> tuple[str, bool]:
 
 
 def card(source: Source, kind: str, findings: Sequence[Finding], difference: float) -> str:
-    manifest = source.manifest
-    base, on_hub = public_name(manifest.base_model if manifest else source.name.partition("#")[0])
+    name = source.manifest.base_model if source.manifest else source.name.partition("#")[0]
+    base, on_hub = base_model_name(name)
     return render(
         "card.md.jinja",
         source=source,

@@ -23,7 +23,7 @@ from rewardsmith.runs.names import (
     POLICY_MODEL_FILES,
     inside,
 )
-from rewardsmith.serve.export.card import public_name, render
+from rewardsmith.serve.export.card import base_model_name, render
 from rewardsmith.serve.export.graph import GRAPH_FILES
 from rewardsmith.serve.export.stock import SCORING_FILE
 from rewardsmith.serve.export.trainers import MODEL_FOLDER, TRAINER_FILES
@@ -126,7 +126,7 @@ def push_policy(summary: RunSummary, options: Mapping[str, Any]) -> RunSummary:
     files = [
         file.relative_to(folder).as_posix() for file in files_matching(folder, POLICY_MODEL_FILES)
     ]
-    base, on_hub = public_name(options["model"])
+    base, on_hub = base_model_name(options["model"])
     tokenizer = load_tokenizer(str(folder), options["trust_remote_code"])
     card = render(
         "policy.md.jinja",

@@ -13,9 +13,8 @@ from rewardsmith.core.results import Finding
 from rewardsmith.core.types import Preference, TrainingSample
 from rewardsmith.data.clean import PARTED, clean, with_responses
 from rewardsmith.data.prompts import KnownPrompts
-from rewardsmith.data.split import SPLIT_VERSION, split_by_prompt
+from rewardsmith.data.split import Grouping, by_question, split_by_prompt
 from rewardsmith.errors import InputError
-from rewardsmith.runs import migrations
 from rewardsmith.train.offline.options import OfflineTrainingOptions
 
 DEFAULT_MAX_LENGTH = 4096
@@ -75,7 +74,7 @@ class Split:
         given: list[Preference],
         held_out: list[Preference] | None,
         options: OfflineTrainingOptions,
-        version: int = SPLIT_VERSION,
+        grouping: Grouping = by_question,
     ) -> "Split":
         usable = _pairs if options.kind == "dpo" else _chosen_sides
         rows, dropped = usable(given)
@@ -83,7 +82,6 @@ class Split:
             raise InputError(f"No row of --data can be trained on ({listed(dropped)}).")
         if held_out is None:
             wanted = max(1, round(len(rows) * options.eval_fraction)) * bool(options.eval_fraction)
-            grouping = migrations.grouping(version)
             sides = split_by_prompt(rows, min(_MAX_HELD_OUT, wanted), options.seed, grouping)
             return cls(given, *sides, dropped, 0)
         held_out = usable(held_out)[0]

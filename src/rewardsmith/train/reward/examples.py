@@ -15,9 +15,8 @@ from rewardsmith.core.types import Preference
 from rewardsmith.data.clean import clean
 from rewardsmith.data.lengths import Fitted, fit
 from rewardsmith.data.prompts import KnownPrompts
-from rewardsmith.data.split import SPLIT_VERSION, split_by_prompt
+from rewardsmith.data.split import Grouping, by_question, split_by_prompt
 from rewardsmith.errors import InputError
-from rewardsmith.runs import migrations
 from rewardsmith.train.reward.options import RewardTrainOptions
 
 log = logging.getLogger(__name__)
@@ -79,7 +78,7 @@ def prepare(
     encoder: Encoder,
     options: RewardTrainOptions,
     trained_before: KnownPrompts | None = None,
-    split_version: int = SPLIT_VERSION,
+    grouping: Grouping = by_question,
 ) -> TrainingData:
     """`trained_before` is what the starting model has already seen."""
     rows, dropped = clean(rows)
@@ -88,9 +87,7 @@ def prepare(
         raise InputError(f"No row of --data prefers one response to another ({reasons}).")
     if held_out is None:
         count = min(_MAX_HELD_OUT, max(1, round(len(rows) * options.eval_fraction)))
-        rows, held_out = split_by_prompt(
-            rows, count, options.seed, migrations.grouping(split_version)
-        )
+        rows, held_out = split_by_prompt(rows, count, options.seed, grouping)
     log.info("Tokenising %s rows.", f"{len(rows):,}")
     fitted = fit(rows, encoder, TokenFile())
     findings = fitted.findings()

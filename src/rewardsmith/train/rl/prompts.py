@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rewardsmith.backend.text.refusal import accepted_prompts
 from rewardsmith.backend.workers.sampler import Sampler
 from rewardsmith.core.types import Task
-from rewardsmith.data.split import SPLIT_VERSION
+from rewardsmith.data.split import Grouping, by_question
 from rewardsmith.errors import InputError
 from rewardsmith.evaluate.held_out import PromptSets
 from rewardsmith.scorers.base import Scorer
@@ -21,14 +21,14 @@ def choose_prompts(
     sampler: Sampler,
     reward: Scorer,
     options: PolicyTrainOptions,
-    split_version: int = SPLIT_VERSION,
+    grouping: Grouping = by_question,
 ) -> PromptSets:
     training = _fitting(tasks, sampler, reward)
     if held_out is not None:
         return PromptSets.given(training, _fitting(held_out, sampler, reward), options.eval_prompts)
     if options.eval_every == 0:
         return PromptSets(training, [], [])
-    return PromptSets.split(training, options.eval_prompts, options.seed, split_version)
+    return PromptSets.split(training, options.eval_prompts, options.seed, grouping)
 
 
 def _fitting(tasks: Sequence[Task], sampler: Sampler, reward: Scorer) -> list[Task]:

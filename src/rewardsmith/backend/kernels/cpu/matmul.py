@@ -16,9 +16,15 @@ import torch
 from platformdirs import user_cache_path
 from torch import Tensor, nn
 
-from rewardsmith.core.storage import write_text
+from rewardsmith.core.results import Stored
+from rewardsmith.errors import InputError
 
 Kernel = Literal["torch", "swapped", "onednn"]
+
+
+class _Memo(Stored):
+    format_version: int = 2
+    kernel: Kernel
 
 
 def onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -36,14 +42,18 @@ def fastest_kernel() -> Kernel:
     """Timed once for each machine and cached on disk, so that runs are bit-for-bit repeatable."""
     if not torch.backends.mkldnn.is_available():
         return "torch"
+    if name := os.environ.get("REWARDSMITH_KERNEL"):
+        return next((kernel for kernel in get_args(Kernel) if kernel == name), "torch")
     machine = f"{platform.node()}-{torch.backends.cpu.get_cpu_capability()}-{torch.__version__}"
-    memo = user_cache_path("rewardsmith") / f"kernel-{machine}"
-    choice = os.environ.get("REWARDSMITH_KERNEL") or (memo.is_file() and memo.read_text())
-    if not choice:
-        choice = _measure()
-        with contextlib.suppress(OSError):
-            write_text(memo, choice)
-    return next((kernel for kernel in get_args(Kernel) if kernel == choice), "torch")
+    memo = user_cache_path("rewardsmith") / f"kernel-{machine}.json"
+    with contextlib.suppress(InputError):
+        return _Memo.read(memo).kernel
+    with contextlib.suppress(OSError, ValueError):  # Version 1 is the bare name, with no suffix.
+        return _Memo.model_validate({"kernel": memo.with_suffix("").read_text()}).kernel
+    kernel = _measure()
+    with contextlib.suppress(OSError):
+        _Memo(kernel=kernel).write(memo)
+    return kernel
 
 
 def _measure() -> Kernel:
