@@ -189,6 +189,18 @@ def test_early_stopping_keeps_the_best_model_and_memorising_is_named(train):
     assert [finding.code for finding in result.findings] == ["overfitting"]
 
 
+def test_calibration_reuses_the_scores_of_the_last_evaluation(train, monkeypatch):
+    scores, steps = RewardTrainer.scores, []
+
+    def record(trainer, examples):
+        steps.append(len(trainer.history))
+        return scores(trainer, examples)
+
+    monkeypatch.setattr(RewardTrainer, "scores", record)
+    trained = train(eval_every=0, audit=False)
+    assert steps == [trained.steps - 1] and trained.calibration.pairs == trained.eval_pairs
+
+
 def test_length_debiasing_lives_in_the_weights(train):
     rng = random.Random(0)
     rows = [

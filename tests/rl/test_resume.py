@@ -1,4 +1,3 @@
-import errno
 import json
 import signal
 import subprocess
@@ -7,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from safetensors import SafetensorError
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toy import metrics_of, scorer, toy_prompts
 
@@ -88,13 +88,19 @@ def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(train, caplog,
     assert "step-00000003 is damaged" in caplog.text
 
 
+def test_weights_and_checkpoints_are_as_readable_as_the_other_files(train):
+    out = train(steps=1).out
+    modes = {path.stat().st_mode for path in out.rglob("*.safetensors")}
+    assert modes == {(out / "config.toml").stat().st_mode}
+
+
 def test_a_full_disk_leaves_the_checkpoint_before(train, tmp_path, monkeypatch):
     def fill(*_, **__):
-        raise OSError(errno.ENOSPC, "No space left on device")
+        raise SafetensorError("I/O error: No space left on device")
 
     train(steps=2, keep_checkpoints=1)
     with monkeypatch.context() as patch, pytest.raises(InputError, match=r"No space.*--resume"):
-        patch.setattr("safetensors.torch.save", fill)
+        patch.setattr("rewardsmith.backend.workers.tensor_files.save_file", fill)
         train(resume=True, keep_checkpoints=1)
     assert checkpoints(tmp_path / "run") == ["step-00000002"]
     assert_same_run(train(resume=True).out, train("whole").out)

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -148,12 +148,20 @@ def write_adapter(
         save_file(on_cpu, folder / "adapter_model.safetensors", metadata={"format": "pt"})
 
 
+def follow_umask(file: Path) -> None:
+    """Give a file its folder's permissions. safetensors lets only the owner read what it writes."""
+    with suppress(OSError):  # Some mounted file systems have no permissions.
+        file.chmod(file.parent.stat().st_mode & 0o666)
+
+
 @contextmanager
 def _writing(folder: Path) -> Iterator[None]:
     try:
         yield
     except SafetensorError as error:
         raise InputError(f"Can't write {folder}: {error}. Free some space.") from error
+    for file in folder.glob("*.safetensors"):
+        follow_umask(file)
 
 
 def _merged_weight(model: Any, stock: Any, name: str, merge_adapters: bool) -> Tensor:

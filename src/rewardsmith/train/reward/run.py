@@ -166,10 +166,11 @@ class RewardRun:
             log.info("Stopped early, after step %d. The best model is kept.", len(trainer.history))
         if finding := trainer.overfitting():
             self.findings.append(finding)
-        worker.restore_snapshot()
+        if self.options.patience:
+            worker.restore_snapshot()
         if self.options.length_debias:
             project_out_length(worker, self._cache.batch(sequences_of(rows)), rows)
-        raw = trainer.scores(rows).tolist()
+        raw = (trainer.held_out_scores() if self.data.evaluation else trainer.scores(rows)).tolist()
         scale = fit_normalisation(raw)
         scores = [(score - scale.mean) / scale.std for score in raw]
         manifest = Manifest(

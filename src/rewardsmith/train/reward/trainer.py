@@ -42,6 +42,7 @@ class RewardTrainer:
         self.plan = plan_steps(data.train, sizes, size, [options.seed, member], options.epochs)
         self.history: list[RewardStep] = []
         self._evaluation = data.evaluation
+        self._latest_scores: tuple[int, Tensor] | None = None
         self._lr = options.lr or default_lr(worker.model, options)
         evaluated = count_pairs(data.evaluation)
         self._eval_every = eval_interval(options.eval_every, len(self.plan), evaluated, size)
@@ -72,6 +73,12 @@ class RewardTrainer:
 
     def scores(self, examples: Sequence[RewardExample]) -> Tensor:
         return self.worker.scores(self._cache.batch(sequences_of(examples)))[:, 0, 0]
+
+    def held_out_scores(self) -> Tensor:
+        """Kept until the weights change, so that calibration reuses the last evaluation's."""
+        if not self._latest_scores or self._latest_scores[0] != self.worker.revision:
+            self._latest_scores = self.worker.revision, self.scores(self._evaluation)
+        return self._latest_scores[1]
 
     def overfitting(self) -> Finding | None:
         """A gap that widens in training while evaluation stalls is memorisation."""
@@ -128,7 +135,7 @@ class RewardTrainer:
     def _evaluate(self) -> RewardEvaluation:
         weights = self.worker.weights([LENGTH_WEIGHT] * self._options.length_debias)
         loss = PairLoss.of(self._evaluation, self._options)
-        _, sums = loss.of_scores(self.scores(self._evaluation), weights.get(LENGTH_WEIGHT, 0.0))
+        _, sums = loss.of_scores(self.held_out_scores(), weights.get(LENGTH_WEIGHT, 0.0))
         return RewardEvaluation(
             eval_loss=sums.mean_loss,
             eval_accuracy=sums.accuracy,
