@@ -8,12 +8,11 @@ import pytest
 import torch
 from ray import cloudpickle
 
-from rewardsmith.backend.compute.settings import Compute
 from rewardsmith.backend.distributed import cluster
 from rewardsmith.backend.options import EngineOptions, TuningOptions
 from rewardsmith.backend.vllm.process import plan_servers
 from rewardsmith.backend.workers import memory
-from rewardsmith.backend.workers.loading import load_language_model
+from rewardsmith.backend.workers.loading import load_classifier, load_language_model
 from rewardsmith.backend.workers.pool import WorkerPool
 from rewardsmith.core.options import ComputeOptions
 
@@ -38,8 +37,11 @@ def server_of(policy, **options):
     return server.environment["CUDA_VISIBLE_DEVICES"], flags
 
 
-def test_a_named_gpu_becomes_the_current_one(two_gpus):
-    Compute.choose(ComputeOptions(device="cuda:1"))
+def test_a_language_model_makes_its_gpu_the_current_one_and_a_scorer_does_not(tiny, two_gpus):
+    pool = WorkerPool.start(ComputeOptions(device="cuda:1"))
+    load_classifier(tiny("llama", labels=("score",)), pool)
+    assert two_gpus.current == 0
+    load_language_model(tiny("llama"), pool, True, None, {})
     assert two_gpus.current == 1
 
 

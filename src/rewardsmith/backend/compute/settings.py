@@ -100,14 +100,11 @@ class Compute:
         shard: bool = False,
         kernel: Kernel | None = None,
         zero: Zero | None = None,
-        sets_device: bool = True,
     ) -> Self:
         options, sharded = options or ComputeOptions(), shard and bool(distributed or zero)
         device = _device_of_rank(options.device) if distributed else choose_device(options.device)
-        if device.type == "cuda" and sets_device:
-            # NCCL, vLLM and torch's checkpoint writer all use the current GPU.
-            index = torch.cuda.current_device() if device.index is None else device.index
-            torch.cuda.set_device(device := torch.device("cuda", index))
+        if device == torch.device("cuda"):
+            device = torch.device("cuda", torch.cuda.current_device())
         on_cpu, bf16 = device.type == "cpu", uses_bf16(options.precision, device)
         backend = "gloo" if on_cpu else "nccl"
         group = ProcessGroup.of_all_ranks(backend) if distributed or zero else ProcessGroup()
@@ -135,6 +132,14 @@ class Compute:
     def reduces_gradients(self) -> bool:
         return self.group.size > 1 or self.zero is not None
 
+    def make_current(self) -> None:
+        """For the optimiser, vLLM and CUDA graphs, which use the current GPU.
+
+        Scoring doesn't call this, since it may run inside another trainer that has its own GPU.
+        """
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+
     def autocast(self) -> torch.autocast:
         # Its cache would keep a whole bf16 copy of a sharded model until the pass ends.
         cache = not self.sharded
@@ -159,4 +164,5 @@ def _device_of_rank(name: str) -> torch.device:
             f"Each process needs a GPU of its own, and this machine has {count}. "
             "Start fewer, or pass --device cpu."
         )
-    return torch.device("cuda", index)
+    torch.cuda.set_device(device := torch.device("cuda", index))  # Before any use of NCCL.
+    return device

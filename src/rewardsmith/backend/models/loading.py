@@ -3,27 +3,26 @@
 import copy
 import json
 import logging
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from safetensors import safe_open
-from torch import nn
+from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
-from transformers.utils import cached_file
 
 from rewardsmith.backend.compute.settings import Compute
 from rewardsmith.backend.models.adapters import Adapter, untie
 from rewardsmith.backend.models.classes import language_model_class
 from rewardsmith.backend.models.precision import (
-    building_in_bf16,
+    building_in,
     cast_frozen_experts_to_bf16,
     holds_experts,
+    move_to,
+    narrow_frozen_weights,
 )
 from rewardsmith.backend.models.quantised import (
     DEQUANTISED_ON_LOADING,
@@ -33,9 +32,9 @@ from rewardsmith.backend.models.quantised import (
     stored_settings,
 )
 from rewardsmith.backend.options import TuningOptions
-from rewardsmith.backend.text.revisions import split_revision
 from rewardsmith.backend.text.tokenizer import (
     base_of,
+    file_of,
     from_pretrained,
     load_config,
     loading,
@@ -48,6 +47,7 @@ ClassOf = Callable[[Any], Any]
 """Maps a configuration to the class that loads it. See `classes.py`."""
 Loaded = tuple[Any, set[str]]
 """A model, and the names of the weights that its files didn't supply."""
+_16_BITS = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 def load_pretrained(
@@ -58,21 +58,21 @@ def load_pretrained(
     tuning: TuningOptions | None = None,
     labels: int | None = None,
 ) -> Loaded:
-    """A frozen model, in fp32 except for quantised weights, frozen experts and `as_stored`."""
+    """A frozen model. It may still have 16-bit matrices, which `Backbone.place` casts."""
     if tuning and tuning.qlora and compute.sharded:
         raise InputError("4-bit weights can't be sharded. Use --lora, or --backend ddp.")
-    config, loader = load_config(name, compute.trust_remote_code), _Loader(compute, tuning)
+    config, base = load_config(name, compute.trust_remote_code), base_of(name)
     clear_out_of_range_pad_id(config)
+    loader = _Loader(compute, tuning)
+    widens_later = compute.device.type == "cuda" or (compute.sharded and compute.bf16)
+    if widens_later and not (stored_format(config) or (tuning and tuning.qlora)):
+        loader = replace(loader, dtype=compute.group.run_on_main(lambda: _stored_dtype(base)))
     with loading(name), no_progress_bars():
-        if (base := base_of(name)) != name:
+        if base != name:
             model, missing = loader.adapted(class_of, Adapter.read(name), base, config, labels)
         else:
             if labels:
                 config.num_labels = labels
-            widens_later = compute.device.type == "cuda" or (compute.sharded and compute.bf16)
-            if widens_later and not (stored_format(config) or (tuning and tuning.qlora)):
-                as_stored = compute.group.run_on_main(lambda: _is_stored_in_bf16(name))
-                loader = replace(loader, as_stored=as_stored)
             model, missing = loader.checkpoint(class_of(config), name, config)
         embed_added_tokens(model, tokenizer)
     missing = compute.group.run_on_main(lambda: missing)
@@ -90,8 +90,8 @@ def load_pretrained(
 class _Loader:
     compute: Compute
     tuning: TuningOptions | None
-    as_stored: bool = False
-    """Leave the weights in bf16, to be cast one at a time as they reach their device."""
+    dtype: torch.dtype = torch.float32
+    """Of the matrices. In 16 bits, they are cast one at a time as they reach their device."""
 
     @property
     def bf16_experts(self) -> bool:
@@ -136,8 +136,16 @@ class _Loader:
         classes += [getattr(transformers, name, None) for name in config.architectures or ()]
         meta_models = {m: k for k in classes if k and (m := meta_model(k, config, self.compute))}
         model_class = meta_models[adapter.trained_on(meta_models)] if meta_models else classes[0]
+        # Merging in bf16 rounds the result, which is harmless if it would be cast to bf16 anyway.
+        stays_frozen = self.tuning is None or self.tuning.lora
+        in_bf16 = self.dtype == torch.bfloat16 and self.compute.bf16 and stays_frozen
+        loader = self if in_bf16 else replace(self, dtype=torch.float32)
         # Merging needs unquantised weights, as full tuning does.
-        model, missing = replace(self, tuning=TuningOptions()).checkpoint(model_class, base, config)
+        unquantised = replace(loader, tuning=TuningOptions())
+        model, missing = unquantised.checkpoint(model_class, base, config)
+        if in_bf16:
+            narrow_frozen_weights(model.requires_grad_(False))
+            move_to(model, model.device, bf16=True)  # The other weights become fp32.
         if rows := adapter.embedding_rows(model):
             resize_embeddings(model, rows)
 
@@ -151,7 +159,7 @@ class _Loader:
         merged = copy.deepcopy(model.config)
         if labels:
             merged.num_labels = labels
-        return self._reload(class_of(merged), model, merged, missing - adapter.shapes.keys())
+        return loader._reload(class_of(merged), model, merged, missing - adapter.shapes.keys())
 
     def _reload(self, model_class: Any, model: Any, config: Any, missing: set[str]) -> Loaded:
         """Load a model's in-memory weights into `model_class`, as if they were a checkpoint."""
@@ -174,8 +182,16 @@ class _Loader:
             "ignore_mismatched_sizes": True,
             **({"device_map": "meta"} if self.loads_on_meta else {}),
         }
-        narrow = self.as_stored or self.bf16_experts
-        with building_in_bf16(only_experts=not self.as_stored) if narrow else nullcontext():
+        # Weights from memory keep their dtype. They are known by shape, since names may change.
+        given = settings.get("state_dict", {}).values()
+        in_fp32 = {weight.shape for weight in given if weight.dtype == torch.float32}
+
+        def dtype_of(layer: nn.Module, weight: Tensor) -> torch.dtype:
+            if self.bf16_experts and holds_experts(layer, weight):
+                return torch.bfloat16
+            return self.dtype if weight.ndim > 1 and weight.shape not in in_fp32 else torch.float32
+
+        with building_in(dtype_of), _converting(config.name_or_path):
             model, report = (
                 from_pretrained(model_class, name, **settings)
                 if name
@@ -210,18 +226,36 @@ def meta_model(model_class: Any, config: Any, compute: Compute) -> Any:
         return None
 
 
-def _is_stored_in_bf16(name: str) -> bool:
-    """The files are asked, since a configuration's dtype may be out of date."""
-    location, revision = split_revision(name)
-    find = partial(cached_file, location, revision=revision)
+def _stored_dtype(name: str) -> torch.dtype:
+    """The 16-bit dtype of all its matrices, or else fp32. A configuration's may be out of date."""
+    found = set()
     with loading(name):
-        index = find("model.safetensors.index.json", _raise_exceptions_for_missing_entries=False)
-        files = json.loads(Path(index).read_bytes())["weight_map"].values() if index else ()
+        index = file_of(name, "model.safetensors.index.json")
+        files = json.loads(index.read_bytes())["weight_map"].values() if index else ()
         for file in set(files) or ["model.safetensors"]:
-            with safe_open(find(file), "pt") as stored:
-                if {stored.get_slice(key).get_dtype() for key in list(stored.keys())} != {"BF16"}:
-                    return False
-    return True
+            if not (path := file_of(name, file)):
+                return torch.float32  # The loader will say what is missing.
+            with safe_open(path, "pt") as stored:
+                tensors = map(stored.get_slice, stored.keys())
+                found |= {each.get_dtype() for each in tensors if len(each.get_shape()) > 1}
+    # Old checkpoints also hold masks and positions, which are integers.
+    floats = {_16_BITS.get(each, torch.float32) for each in found if each.startswith(("F", "BF"))}
+    return floats.pop() if len(floats) == 1 else torch.float32
+
+
+@contextmanager
+def _converting(name: str) -> Iterator[None]:
+    """Transformers replaces any error in fusing or quantising a weight with one that says less."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "conversion of the weights" not in str(error):
+            raise
+        raise InputError(
+            f"Transformers failed to convert the weights of '{name}' while loading them. Either "
+            "memory ran out, or its files don't match its config.json. Free some memory, or try "
+            "a smaller model."
+        ) from error
 
 
 def _fuse_gelu(model: Any) -> None:

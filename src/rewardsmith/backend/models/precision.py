@@ -1,6 +1,6 @@
 """Which weights are held in bf16, and which layers compute in fp32."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,11 +20,11 @@ def narrow_frozen_weights(model: Any) -> None:
 
 
 def move_to(model: Any, device: torch.device, *, bf16: bool) -> Any:
-    """Weights that were read in bf16 and must be fp32 are cast on the device, one at a time."""
+    """Weights that were read in 16 bits and must be fp32 are cast on the device, one at a time."""
     experts = (w for m in model.modules() if isinstance(m, BFloat16) for w in m.parameters())
     narrow = {w for w in experts if w.ndim == 3} | set(_frozen_matrices(model) if bf16 else ())
     for weight in () if getattr(model, "is_quantized", False) else model.parameters():
-        if weight.dtype == torch.bfloat16 and weight not in narrow:
+        if weight.dtype in (torch.bfloat16, torch.float16) and weight not in narrow:
             weight.data = weight.data.to(device).float()
     return model.to(device)
 
@@ -56,13 +56,12 @@ def cast_frozen_experts_to_bf16(model: Any) -> None:
 
 
 @contextmanager
-def building_in_bf16(*, only_experts: bool) -> Iterator[None]:
+def building_in(dtype_of: Callable[[nn.Module, Tensor], torch.dtype]) -> Iterator[None]:
     """Transformers loads a weight in its parameter's dtype, so this avoids an fp32 copy."""
 
     def cast(layer: nn.Module, name: str, weight: nn.Parameter) -> None:
-        wanted = holds_experts(layer, weight) if only_experts else weight.is_floating_point()
-        if weight.is_meta and wanted:
-            weight.data = weight.data.bfloat16()
+        if weight.is_meta and weight.dtype == torch.float32:
+            weight.data = weight.data.to(dtype_of(layer, weight))
 
     with register_module_parameter_registration_hook(cast):
         yield

@@ -5,11 +5,13 @@ It counts only what must be on a device at once, so a run that it refuses could 
 
 import gc
 import logging
+import platform
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import psutil
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -126,8 +128,7 @@ class Footprint:
     def bytes(self) -> float:
         """On each rank: weights, Adam's moments, and one model's gradients or a sampler's copy."""
         compute, zero, ranks = self.compute, self.compute.zero, self.compute.group.size
-        frozen, trained = self.model.frozen_and_trained(self.tuning, compute.bf16)
-        critic = self.critic.frozen_and_trained(self.tuning, compute.bf16)[1] if self.critic else 0
+        frozen, trained, critic = self._weight_bytes
         shards = ranks if compute.sharded else 1
         # Unless they are sharded, the copies of a model share its frozen weights.
         reference = self.has_reference * (trained + frozen * compute.sharded)
@@ -141,29 +142,45 @@ class Footprint:
         samplers = self.vllm_gpus or (compute.sharded and self.engine == "builtin")
         return weights + moments + max(gradients + gathered, copy / samplers if samplers else 0)
 
+    @property
+    def offloaded_bytes(self) -> float:
+        """Each rank's main memory: its share of the master weights, gradients and two moments."""
+        zero, (_, trained, critic) = self.compute.zero, self._weight_bytes
+        return 4 * (trained + critic) / self.compute.group.size if zero and zero.offload else 0
+
     def check(self, name: str, pool: WorkerPool) -> None:
         """Refuse a run that can't fit its GPUs. Main memory can swap, so there it only warns."""
-        free = min(pool.controller.call(_free_bytes, pool.compute))
-        if self.bytes <= free:
-            return
+        free, main = min(pool.controller.call(_free_bytes, pool.compute)), _main_memory(pool)
         on_gpu = self.compute.device.type == "cuda"
-        ways = list(self._ways_to_fit(USABLE_FRACTION * free))
-        problem = (
-            f"Training {name} needs at least {self.bytes / _GB:.1f} GB of "
-            f"{'GPU memory' if on_gpu else 'memory'}{' a process' * (pool.size > 1)}, and "
-            f"{free / _GB:.1f} GB is free. "
-        )
-        remedy = "Use a smaller model."
-        if ways:
-            remedy = f"Before activations, any of these would fit: {'; '.join(ways)}."
-        if on_gpu:
-            raise InputError(problem + remedy)
-        log.warning("%s%s", problem, remedy)
+        limits = [
+            ("GPU memory" if on_gpu else "memory", self.bytes, free),
+            ("main memory for --offload", self.offloaded_bytes, main),
+        ]
+        for kind, needed, available in limits:
+            if needed <= available:
+                continue
+            ways = "; ".join(self._ways_to_fit(USABLE_FRACTION * free, main))
+            problem = (
+                f"Training {name} needs at least {needed / _GB:.1f} GB of {kind}"
+                f"{' in each process' * (pool.size > 1)}, and {available / _GB:.1f} GB is free. "
+            )
+            remedy = f"Before activations, any of these would fit: {ways}."
+            message = problem + (remedy if ways else "Use a smaller model.")
+            if kind == "GPU memory":
+                raise InputError(message)
+            log.warning("%s", message)
 
-    def _ways_to_fit(self, room: float) -> Iterator[str]:
+    @property
+    def _weight_bytes(self) -> tuple[float, float, float]:
+        """The frozen weights, the trained ones, and the critic's trained ones."""
+        tuning, bf16 = self.tuning, self.compute.bf16
+        critic = self.critic.frozen_and_trained(tuning, bf16)[1] if self.critic else 0
+        return *self.model.frozen_and_trained(tuning, bf16), critic
+
+    def _ways_to_fit(self, room: float, main_memory: float) -> Iterator[str]:
         for choices in self._alternatives():
             for flags, other in choices.items():
-                if other.bytes <= room:
+                if other.bytes <= room and other.offloaded_bytes <= main_memory:
                     yield f"{flags} ({other.bytes / _GB:.1f} GB)"
                     break
 
@@ -199,6 +216,17 @@ def _free_bytes(compute: Compute) -> int:
     if compute.device.type == "cuda":
         gc.collect()  # An earlier stage's models may be held only by reference cycles.
     return held_and_free(compute.device)[1]
+
+
+def _main_memory(pool: WorkerPool) -> float:
+    """What each rank can get, if a machine's ranks divide its free memory equally."""
+    reports = pool.controller.call(_machine_and_free_memory)
+    ranks = Counter(machine for machine, _ in reports)
+    return min(free / ranks[machine] for machine, free in reports)
+
+
+def _machine_and_free_memory() -> tuple[str, int]:
+    return platform.node(), psutil.virtual_memory().available
 
 
 def _count(weights: Iterable[nn.Parameter]) -> int:

@@ -30,6 +30,7 @@ def load_trainable_classifier(
     max_length: int | None = None,
     template_kwargs: Mapping[str, Any] | None = None,
 ) -> ModelWorker[Classifier]:
+    pool.controller.call(Compute.make_current, pool.compute)
     settings = only(TuningOptions, tuning), max_length, template_kwargs
     return ModelWorker(pool, Classifier.for_training, name, pool.compute, *settings)
 
@@ -41,6 +42,7 @@ def load_language_model(
     tuning: TuningOptions | None,
     template_kwargs: Mapping[str, Any],
 ) -> ModelWorker[LanguageModel]:
+    pool.controller.call(Compute.make_current, pool.compute)
     settings = chat, tuning and only(TuningOptions, tuning), template_kwargs
     return ModelWorker(pool, LanguageModel.load, name, pool.compute, *settings)
 

@@ -38,7 +38,6 @@ class WorkerPool:
         *,
         scaling: ScalingOptions | None = None,
         kernel: Kernel | None = None,
-        sets_device: bool = True,
     ) -> "WorkerPool":
         """By default, one worker in the driver's own process."""
         options, controller = options or ComputeOptions(), controller or Controller()
@@ -53,7 +52,7 @@ class WorkerPool:
                 compute = own.create(Compute.choose, on_cpu)
             else:
                 layout = own.group.size > 1, scaling.shards_weights, kernel, scaling.zero
-                compute = own.create(Compute.choose, *settings, *layout, sets_device)
+                compute = own.create(Compute.choose, *settings, *layout)
             pools[own] = cls(own, compute, _by_controller=pools)
             kernel = kernel or pools[own].settings.cpu_kernel
         return pools[controller]

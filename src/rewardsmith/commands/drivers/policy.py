@@ -18,6 +18,7 @@ from rewardsmith.core.types import Preference, Task
 from rewardsmith.errors import InputError
 from rewardsmith.monitor.results import RunSummary
 from rewardsmith.report.terminal.live import offline_progress, policy_progress
+from rewardsmith.runs.names import has_model
 from rewardsmith.runs.run_folder import RunFolder
 from rewardsmith.scorers.environment import load_environment
 from rewardsmith.scorers.function.batch import PolicyContext
@@ -65,7 +66,8 @@ def _rl(
     if not folder.resumed:
         check_reward(reward, tasks, options, context)
     judge = load_judge(options.judge, options, pool, context) if options.judge else None
-    check_rl_memory(reward, pool, options)
+    if not _has_taken_its_steps(folder, options.steps):
+        check_rl_memory(reward, pool, options)
     pool.seed(options.seed)
     sampler = load_sampler(options.model, tasks, options, pool, options, environment)
     if options.score_reasoning and sampler.model.encoder.template.thinking:
@@ -90,7 +92,17 @@ def _offline(
     load = partial(
         load_language_model, options.model, pool, chat, template_kwargs=options.template_kwargs
     )
-    check_memory(options.model, language_model_class, pool, options)
+    if not _has_taken_its_steps(folder, options.steps):
+        check_memory(options.model, language_model_class, pool, options)
     pool.seed(options.seed)
     tuned, load_start = Sampler.of(load(options), options), partial(load, None)
     return train_offline(tuned, load_start, judge, split, options, folder, offline_progress)
+
+
+def _has_taken_its_steps(folder: RunFolder, steps: int | None) -> bool:
+    """Such a run was cut short in its last evaluation, and needs no memory for gradients."""
+    if not (checkpoint := folder.checkpoint):
+        return False
+    if steps is None:  # It counts epochs, and can't be extended.
+        return has_model(folder.path / "final")
+    return checkpoint.step >= steps or bool(checkpoint.state.get("stop"))
