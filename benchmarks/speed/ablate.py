@@ -23,7 +23,7 @@ JOBS = {"reward": ["packing", *SHARED], "grpo": ["the sampler's frozen blocks", 
 PAIRS_PER_STEP = 8
 
 
-def train(job: str, folder: Path, without: str | None) -> None:
+def train(job: str, folder: Path, steps: int, without: str | None) -> None:
     """Report each step on the standard output, and take the next when a line comes in."""
     import rewardsmith
 
@@ -38,21 +38,21 @@ def train(job: str, folder: Path, without: str | None) -> None:
     shared: dict[str, Any] = {"model": w.MODEL, "eval_every": 0, "callbacks": [wait_for_a_turn]}
     shared["out"] = folder / str(os.getpid())
     if job == "reward":
-        work = json.loads((folder / "pairs.json").read_text())
+        work = json.loads(w.inputs_path(folder, "pairs", steps).read_text())
         rows, held_out = work["rows"], work["held_out"]
         rewardsmith.reward_train(data=rows, eval_data=held_out, batch_size=PAIRS_PER_STEP, **shared)
     else:
-        prompts = [{"prompt": p} for p in json.loads((folder / "race.json").read_text())["prompts"]]
+        prompts = json.loads(w.inputs_path(folder, "race", steps).read_text())["prompts"]
         grpo = {"algo": "grpo", "group_size": w.GROUP, "epochs": 1, "minibatches": 1, "lr": 1e-9}
-        limits = {"train_layers": 6, "max_new_tokens": w.NEW_TOKENS}
+        limits = {"train_layers": w.RACE_BLOCKS, "max_new_tokens": w.NEW_TOKENS}
         rewardsmith.policy_train(reward=w.commas, prompts=prompts, **grpo, **limits, **shared)
 
 
 class Run:
     """A run that has taken its first step, which is slowed by touching fresh memory."""
 
-    def __init__(self, job: str, folder: str, without: str | None) -> None:
-        command = [sys.executable, __file__, folder, f"--train={job}"]
+    def __init__(self, job: str, folder: str, steps: int, without: str | None) -> None:
+        command = [sys.executable, __file__, folder, f"--train={job}", f"--steps={steps}"]
         command += [f"--without={without}"] * bool(without)
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process: Any = subprocess.Popen(command, text=True, bufsize=1, **pipes)
@@ -66,7 +66,7 @@ class Run:
 
 
 def compare(job: str, folder: str, ablations: list[str], steps: int) -> None:
-    whole, *others = runs = [Run(job, folder, without) for without in (None, *ablations)]
+    whole, *others = runs = [Run(job, folder, steps, without) for without in (None, *ablations)]
     for step in range(steps):
         for run in reversed(runs) if step % 2 else runs:
             run.step()
@@ -88,7 +88,7 @@ def main() -> None:
     parser.add_argument("--without", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.train:
-        train(args.train, args.data, args.without)
+        train(args.train, args.data, args.steps, args.without)
         return
     print("| Job | Without | Time of a step | Peak memory |\n|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory() as folder:

@@ -1,22 +1,30 @@
-"""Prints the machine's best rate of matrix multiplication."""
+"""Writes the machine's best FLOP/s with each matrix product: `python peak.py DEVICE FILE`."""
 
+import json
 import sys
 import time
+from collections.abc import Callable
+from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from rewardsmith.backend.kernels.cpu.matmul import onednn_product
+from rewardsmith.backend.kernels.cpu.matmul import onednn_product, swapped_product
 
-device = sys.argv[1]
-size, dtype = (8192, torch.bfloat16) if device == "cuda" else (2048, torch.float32)
-x = torch.randn(size, size, device=device, dtype=dtype)
-kernels = {"torch": torch.nn.functional.linear}
-if device == "cpu" and torch.backends.mkldnn.is_available():
-    kernels["oneDNN"] = onednn_product
-for name, product in kernels.items():
-    seconds = []
+
+def peak(product: Callable[[Tensor, Tensor], Tensor], device: str) -> float:
+    size, dtype = (8192, torch.bfloat16) if device == "cuda" else (2048, torch.float32)
+    x, seconds = torch.randn(size, size, device=device, dtype=dtype), []
     for _ in range(10):
         start = time.perf_counter()
-        product(x, x)[0, 0].item()
+        product(x, x)[0, 0].item()  # Reading a value waits for a GPU.
         seconds.append(time.perf_counter() - start)
-    print(f"Matrix-multiply peak, {name}: {2 * size**3 / min(seconds) / 1e9:.0f} GFLOP/s")
+    return 2 * size**3 / min(seconds)
+
+
+if __name__ == "__main__":
+    device, path = sys.argv[1:]
+    products = {"torch": torch.nn.functional.linear}
+    if device == "cpu" and torch.backends.mkldnn.is_available():
+        products |= {"swapped": swapped_product, "onednn": onednn_product}
+    Path(path).write_text(json.dumps({name: peak(f, device) for name, f in products.items()}))

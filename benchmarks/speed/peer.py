@@ -1,20 +1,23 @@
-"""TRL's and stock Transformers' side of each job, with the settings that make them fastest."""
+"""TRL's side of each job, with the settings that make it fastest."""
 
 import time
 from argparse import Namespace
 from collections.abc import Callable
+from itertools import cycle
+from statistics import fmean
 from typing import Any
 
 import torch
 import workloads as w
+from datasets import Dataset
+from instructions import obedience
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
     TrainerCallback,
 )
-
-Figures = dict[str, Any]
+from workloads import Figures
 
 
 class Stopwatch(TrainerCallback):
@@ -36,11 +39,11 @@ class Stopwatch(TrainerCallback):
         self._start = time.perf_counter()
 
 
-def common(args: Namespace, per_update: int, micro_batch: int) -> dict[str, Any]:
+def common(args: Namespace, per_update: int) -> dict[str, Any]:
     return {
         "output_dir": str(args.out),
-        "per_device_train_batch_size": micro_batch,
-        "gradient_accumulation_steps": per_update // micro_batch,
+        "per_device_train_batch_size": args.setting,
+        "gradient_accumulation_steps": per_update // args.setting,
         "gradient_checkpointing": False,
         "bf16": args.device == "cuda",
         "use_cpu": args.device == "cpu",
@@ -70,42 +73,39 @@ def timed(trainer: Any) -> Figures:
 
 
 def reward_training(args: Namespace) -> Figures:
-    from datasets import Dataset
     from trl import RewardConfig, RewardTrainer
 
-    pairs = [pair for step in args.work["steps"] for pair in step]
+    rows = [{"chosen_ids": a, "rejected_ids": b} for a, b in args.work["pairs"]]
     trainer = RewardTrainer(
         classifier(w.MODEL),
         RewardConfig(
-            **common(args, w.PAIRS_PER_STEP, args.setting),
+            **common(args, w.PAIRS_PER_STEP),
             num_train_epochs=1,
             train_sampling_strategy="sequential",
             pad_to_multiple_of=None,
         ),
-        train_dataset=Dataset.from_list([{"chosen_ids": a, "rejected_ids": b} for a, b in pairs]),
+        train_dataset=Dataset.from_list(rows),
         processing_class=AutoTokenizer.from_pretrained(w.MODEL),
     )
     return timed(trainer)
 
 
 def sft(args: Namespace) -> Figures:
-    from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
     rows = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in args.work["texts"]]
     config = SFTConfig(
-        **common(args, w.PAIRS_PER_STEP, abs(args.setting)),
+        **common(args, w.PAIRS_PER_STEP),
         num_train_epochs=1,
         train_sampling_strategy="sequential",
-        padding_free=args.setting < 0,
+        padding_free=True,
         max_length=None,
     )
     trainer = SFTTrainer(causal(), config, train_dataset=Dataset.from_list(rows))
-    return timed(trainer) | {"reference_seconds": 0}
+    return timed(trainer)
 
 
 def dpo(args: Namespace) -> Figures:
-    from datasets import Dataset
     from trl import DPOConfig, DPOTrainer
 
     class TimedTrainer(DPOTrainer):
@@ -116,7 +116,7 @@ def dpo(args: Namespace) -> Figures:
             return dataset
 
     config = DPOConfig(
-        **common(args, w.PAIRS_PER_STEP, args.setting),
+        **common(args, w.PAIRS_PER_STEP),
         num_train_epochs=1,
         train_sampling_strategy="sequential",
         precompute_ref_log_probs=True,
@@ -128,43 +128,21 @@ def dpo(args: Namespace) -> Figures:
     return timed(trainer) | {"reference_seconds": trainer.reference_seconds}
 
 
-@torch.inference_mode()
-def scoring(args: Namespace) -> Figures:
-    name, size = args.work["reward_model"], args.setting
-    model, tokenizer = classifier(name).to(args.device), AutoTokenizer.from_pretrained(name)
-    seconds, rows = [], args.work["rows"]
-    for step in range(args.steps):
-        chats = [
-            [*row["prompt"], {"role": "assistant", "content": text}]
-            for row in rows[step * w.PAIRS_PER_STEP : (step + 1) * w.PAIRS_PER_STEP]
-            for text in row["responses"]
-        ]
-        start = time.perf_counter()
-        for n in range(0, len(chats), size):
-            batch = tokenizer.apply_chat_template(
-                chats[n : n + size], padding=True, return_tensors="pt"
-            )
-            with torch.autocast(args.device, torch.bfloat16, enabled=args.device == "cuda"):
-                model(**batch.to(args.device), use_cache=False).logits.tolist()
-        seconds.append(time.perf_counter() - start)
-    return {"seconds": seconds}
-
-
 def ppo(args: Namespace) -> Figures:
-    from datasets import Dataset
     from trl.experimental.ppo import PPOConfig, PPOTrainer
 
     tokenizer = AutoTokenizer.from_pretrained(w.MODEL, padding_side="left")
     # TRL takes the first pad token for a response's end, so it must be no token that is sampled.
     tokenizer.pad_token = tokenizer.unk_token
-    prompts = Dataset.from_dict({"input_ids": args.work["prompt_ids"]})
+    ids = [prompt for step in args.work["sequences"] for prompt, _ in step]
+    prompts = Dataset.from_dict({"input_ids": ids})
     config = PPOConfig(
-        **common(args, w.RESPONSES, args.setting),
+        **common(args, w.RESPONSES),
         total_episodes=w.RESPONSES * args.steps,
         num_ppo_epochs=w.PPO_EPOCHS,
         response_length=w.NEW_TOKENS,
         kl_coef=w.KL_COEF,
-        learning_rate=1e-6,
+        learning_rate=args.lr,
         temperature=1.0,
         stop_token="eos",
         num_sample_generations=0,
@@ -177,115 +155,118 @@ def ppo(args: Namespace) -> Figures:
     )
 
 
-def grpo(args: Namespace) -> Figures:
-    from datasets import Dataset
+def grpo_trainer(
+    args: Namespace, model: Any, reward: Any, responses: int, changes: dict[str, Any], **extra: Any
+) -> Any:
     from trl import GRPOConfig, GRPOTrainer
 
-    is_long = args.job == "grpo-long"
-    trainer = GRPOTrainer(
-        causal(),
-        w.commas if is_long else classifier(args.work["reward_model"]),
-        GRPOConfig(
-            **common(args, w.LONG_RESPONSES if is_long else w.RESPONSES, args.setting),
-            max_steps=args.steps,
-            num_generations=w.LONG_RESPONSES if is_long else w.GROUP,
-            max_completion_length=w.LONG_TOKENS if is_long else w.NEW_TOKENS,
-            generation_kwargs={"min_new_tokens": w.LONG_TOKENS} if is_long else None,
-            beta=w.KL_COEF,
-            shuffle_dataset=False,
-            pad_to_multiple_of=None,
-            model_init_kwargs={"dtype": torch.float32},
-        ),
-        train_dataset=Dataset.from_dict({"prompt": args.work["grpo_order"]}),
-    )
-    return timed(trainer)
+    settings = common(args, responses) | {
+        "max_steps": args.steps,
+        "num_generations": w.GROUP,
+        "max_completion_length": w.NEW_TOKENS,
+        "beta": w.KL_COEF,
+        "learning_rate": args.lr,
+        "lr_scheduler_type": "constant",
+        "shuffle_dataset": False,
+        "model_init_kwargs": {"dtype": torch.float32},
+        "logging_steps": 1,
+    }
+    config = GRPOConfig(**settings | changes)
+    rows = args.work["prompts" if config.shuffle_dataset else "order"]
+    return GRPOTrainer(model, reward, config, Dataset.from_list(rows), **extra)
+
+
+def logged(trainer: Any, name: str) -> list[float]:
+    return [line[name] for line in trainer.state.log_history if name in line]
+
+
+def timed_grpo(trainer: Any) -> Figures:
+    return timed(trainer) | {"response_length": logged(trainer, "completions/mean_length")}
+
+
+def grpo(args: Namespace) -> Figures:
+    reward = classifier(args.work["reward_model"])
+    return timed_grpo(grpo_trainer(args, causal(), reward, w.RESPONSES, {}))
+
+
+def long_grpo(args: Namespace) -> Figures:
+    force_lengths()
+    changes = {
+        "num_generations": len(w.LONG_LENGTHS),
+        "max_completion_length": max(w.LONG_LENGTHS),
+        # Finished responses then leave the batch. On short responses it is slower.
+        "use_transformers_continuous_batching": True,
+        # Room for every response at the limit. By default the cache takes half the free memory.
+        "transformers_continuous_batching_config": {"num_blocks": 48, "max_batch_tokens": 1024},
+    }
+    figures = timed_grpo(grpo_trainer(args, causal(), w.commas, len(w.LONG_LENGTHS), changes))
+    assert set(figures["response_length"]) == {fmean(w.LONG_LENGTHS)}, figures
+    return figures
+
+
+def force_lengths() -> None:
+    """Give each request its own length, and no stop token."""
+    from transformers.generation.continuous_batching import ContinuousBatchingManager
+
+    add, lengths = ContinuousBatchingManager.add_request, cycle(w.LONG_LENGTHS)
+
+    def add_request(manager: Any, **request: Any) -> Any:
+        return add(manager, **request | {"max_new_tokens": next(lengths), "eos_token_id": -1})
+
+    ContinuousBatchingManager.add_request = add_request
 
 
 def episodes(args: Namespace) -> Figures:
-    from datasets import Dataset
     from environment import calc
-    from trl import GRPOConfig, GRPOTrainer
     from trl.chat_template_utils import qwen3_template
 
-    tokenizer = AutoTokenizer.from_pretrained(args.work["model"], padding_side="left")
+    model = args.work["model"]
+    tokenizer = AutoTokenizer.from_pretrained(model, padding_side="left")
     tokenizer.response_template = qwen3_template  # The calls are in Qwen's format.
-    config = GRPOConfig(
-        **common(args, w.RESPONSES, args.setting),
-        max_steps=args.steps,
-        num_generations=w.GROUP,
-        max_tool_calling_iterations=1,
+    changes = {
+        "max_tool_calling_iterations": 1,
         # TRL's limit is for the whole episode, and its generation config's is for one turn.
-        max_completion_length=3 * w.TURN_TOKENS,
-        generation_kwargs={"max_new_tokens": w.TURN_TOKENS},
-        beta=w.KL_COEF,
-        shuffle_dataset=False,
-        pad_to_multiple_of=None,
-        model_init_kwargs={"dtype": torch.float32},
-        logging_steps=1,
+        "max_completion_length": 3 * w.TURN_TOKENS,
+        "generation_kwargs": {"max_new_tokens": w.TURN_TOKENS},
+    }
+    trainer = grpo_trainer(
+        args, model, w.correct, w.RESPONSES, changes, processing_class=tokenizer, tools=[calc]
     )
-    prompts = Dataset.from_list(args.work["grpo_order"])
-    trainer = GRPOTrainer(
-        args.work["model"], w.correct, config, prompts, processing_class=tokenizer, tools=[calc]
-    )
-    figures, log = timed(trainer), trainer.state.log_history[: args.steps]
-    names = {"response_length": "completions/mean_length", "tool_calls": "tools/call_frequency"}
-    return figures | {ours: [line[name] for line in log] for ours, name in names.items()}
+    return timed_grpo(trainer) | {"tool_calls": logged(trainer, "tools/call_frequency")}
 
 
-@torch.inference_mode()
-def sampling(args: Namespace) -> Figures:
-    model = causal().to(args.device, torch.bfloat16 if args.device == "cuda" else torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(w.MODEL, padding_side="left")
-    seconds = []
-    for step in range(args.steps):
-        ids = args.work["prompt_ids"][step * w.RESPONSES : (step + 1) * w.RESPONSES]
-        batch = tokenizer.pad({"input_ids": ids}, return_tensors="pt").to(args.device)
-        start = time.perf_counter()
-        model.generate(**batch, max_new_tokens=w.NEW_TOKENS, do_sample=True, top_k=0).tolist()
-        seconds.append(time.perf_counter() - start)
-    return {"seconds": seconds}
+def race_trainer(args: Namespace, **changes: Any) -> Any:
+    policy = causal()
+    policy.requires_grad_(False).model.layers[-w.RACE_BLOCKS :].requires_grad_(True)
+    return grpo_trainer(args, policy, obedience, w.RACE_RESPONSES, {"beta": 0, **changes})
+
+
+def race_step(args: Namespace) -> Figures:
+    return timed_grpo(race_trainer(args))
 
 
 def race(args: Namespace) -> Figures:
-    import referee as r
-    from datasets import Dataset
-    from instructions import obedience
-    from trl import GRPOConfig, GRPOTrainer
+    from referee import Referee
 
-    referee, policy = r.Referee(args.work["prompts"], args.device), causal()
-    policy.requires_grad_(False).model.layers[-r.TUNED_BLOCKS :].requires_grad_(True)
-    config = GRPOConfig(
-        **common(args, r.RESPONSES, args.setting),
-        max_steps=r.MAX_STEPS,
-        num_generations=r.GROUP,
-        max_completion_length=w.NEW_TOKENS,
-        beta=0,
-        learning_rate=r.RATE,
-        lr_scheduler_type="constant",
-        seed=args.seed,
-    )
-    prompts = Dataset.from_dict({"prompt": referee.training_prompts})
-    trainer = GRPOTrainer(policy, obedience, config, train_dataset=prompts)
-    watch = Stopwatch(lambda step: referee.calls_time(step, policy))
+    referee = Referee(args.work["held_out"], args.device)
+    trainer = race_trainer(args, shuffle_dataset=True, seed=args.seed)
+    watch = Stopwatch(should_stop=lambda step: referee.has_gained(step, trainer.model))
     trainer.add_callback(watch)
     trainer.train()
     return {"seconds": watch.seconds, **referee.result}
 
 
+JOBS = {
+    "pairs": reward_training,
+    "sft": sft,
+    "dpo-short": dpo,
+    "grpo": grpo,
+    "ppo": ppo,
+    "grpo-long": long_grpo,
+    "episodes": episodes,
+    "race-step": race_step,
+    "race": race,
+}
+
 if __name__ == "__main__":
-    w.serve_one(
-        {
-            "pairs": reward_training,
-            "rankings": reward_training,
-            "scoring": scoring,
-            "sft": sft,
-            "dpo": dpo,
-            "dpo-short": dpo,
-            "ppo": ppo,
-            "grpo": grpo,
-            "grpo-long": grpo,
-            "episodes": episodes,
-            "sampling": sampling,
-            "race": race,
-        }
-    )
+    w.run_worker(JOBS)
