@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from rewardsmith.commands.inputs.identity import describe_run, read_data
+from rewardsmith.commands.inputs.identity import read_inputs
 from rewardsmith.core.types import Preference
 from rewardsmith.data.options import ReadOptions
 from rewardsmith.data.read import read_preferences, read_prompts
@@ -240,5 +240,6 @@ def test_a_hub_data_set_is_pinned_and_a_run_records_its_commit(tmp_path, monkeyp
 
     monkeypatch.setattr(datasets, "load_dataset_builder", from_the_hub)
     options = RewardTrainOptions(data="someone/pairs@v2:train[:1]", model=tmp_path, out="unused")
-    assert (data := read_data(options)) == {"data": EXPECTED[:1]}
-    assert describe_run(options, data).data_revisions == {"someone/pairs@v2": "abc123"}
+    config, data = read_inputs(options)
+    assert data == {"data": EXPECTED[:1]}
+    assert config.data_revisions == {"someone/pairs@v2": "abc123"}

@@ -6,7 +6,7 @@ import pytest
 from toy import metrics_of, scorer, toy_prompts
 
 import rewardsmith
-from rewardsmith.runs.rollouts import RolloutLine, RolloutStore
+from rewardsmith.runs.rollouts import RolloutFiles, RolloutLine
 
 
 def kept(run):
@@ -52,12 +52,12 @@ def test_a_continued_run_keeps_the_same_rollouts_and_overwriting_removes_them(se
 
 
 def test_at_the_limit_the_steps_kept_are_evenly_spaced(tmp_path):
-    store = RolloutStore(tmp_path, megabytes=0.011, resumed_after=0)
+    store = RolloutFiles(tmp_path, megabytes=0.011, resumed_after=0)
     for step in range(1, 101):
         store.add(step, [RolloutLine(step=step, prompt="", completion="x" * 900, reward=0)])
     steps = [lines[0]["step"] for lines in kept(tmp_path)]
     assert sum(file.stat().st_size for file in tmp_path.glob("rollouts/*")) <= 11_000
     assert (steps[0], steps[-1]) == (1, 100)
     assert max(after - before for before, after in pairwise(steps)) <= 25
-    RolloutStore(tmp_path, megabytes=1, resumed_after=50)
+    RolloutFiles(tmp_path, megabytes=1, resumed_after=50)
     assert [lines[0]["step"] for lines in kept(tmp_path)] == [n for n in steps if n <= 50]

@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 
 import rewardsmith
 from rewardsmith import InputError
-from rewardsmith.commands.inputs.identity import describe_run
+from rewardsmith.commands.inputs.identity import read_inputs
 from rewardsmith.runs.manifest import Manifest
 from rewardsmith.train.rl.options import PolicyTrainOptions
 from rewardsmith.train.rl.trainer import PolicyTrainer
@@ -56,7 +56,7 @@ def test_a_hub_model_is_identified_by_its_commit(project, monkeypatch):
     for commit in ("aaa", "bbb"):
         cached = f"cache/snapshots/{commit}/config.json"
         monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, c=cached, **__: c)
-        configs.append(describe_run(options, {"prompts": []}))
+        configs.append(read_inputs(options)[0])
     with pytest.raises(InputError, match="not at the run's revision, @aaa"):
         configs[1].require_same_run(configs[0], options)
 

@@ -9,6 +9,7 @@ import pytest
 
 from rewardsmith.audit.results import Audit
 from rewardsmith.backend.kernels.cpu import matmul
+from rewardsmith.commands.inputs.identity import read_inputs
 from rewardsmith.core.types import Preference, Task, Transcript
 from rewardsmith.data.logs.read import open_log
 from rewardsmith.data.options import LogOptions
@@ -23,6 +24,7 @@ from rewardsmith.runs.identity import fingerprint_rows
 from rewardsmith.runs.labels import label_files, register
 from rewardsmith.runs.rollouts import RolloutLine
 from rewardsmith.train.offline.options import DpoOptions, SftOptions
+from rewardsmith.train.reward.options import RewardTrainOptions
 from rewardsmith.train.rl.options import PolicyTrainOptions
 
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
@@ -186,7 +188,35 @@ def test_a_damaged_line_is_a_value_error(line):
 
 
 def test_rows_have_the_fingerprints_that_3581cd2_gave_them():
-    fields = {"id": 7, "margin": 0.5, "votes": (2.0, 1.0), "column_tags": ("maths",)}
-    pair = Preference.of(TASK.prompt, [TURNS, "3"], (0, 1), tags=("toy", "maths"), **fields)
+    fields = {"id": 7, "margin": 0.5, "votes": (2.0, 1.0)}
+    pair = Preference.of(TASK.prompt, [TURNS, "3"], (0, 1), tags=("toy",), **fields)
     assert fingerprint_rows([TASK, Task.of("é")]) == "84052b9359c9a6b6"
     assert fingerprint_rows([pair]) == "a4b3b08c43abeb1c"
+
+
+PAIR = {"prompt": "Hi", "chosen": "Hello", "rejected": "No"}
+STYLES = {"prompt": "Hi", "chosen": list("abc"), "rejected": list("def")}
+GRADED = [{"prompt": "Hi", "response": x, "score": len(x), "subset": x} for x in ("a", "bb")]
+BY_3581CD2 = {
+    "f94985e05d666491": [PAIR | {"tags": ["toy"], "subset": x} for x in ("maths", "", "toy")],
+    "814d8febf89a8ccc": [PAIR | {"Subset": 7, "domain": " code "}],
+    "47f34b79bc52cccc": GRADED,
+    "3ab1b658838edcc2": [STYLES | {"domain": "chat", "subset": "alpaca"}],
+    "67f972503e45a21e": [STYLES | {"subset": x} for x in ("math", "algebra")],
+}
+
+
+@pytest.mark.parametrize("recorded", BY_3581CD2)
+def test_a_released_run_knows_rows_whose_columns_give_tags(recorded, tmp_path):
+    def inputs(rows):
+        path.write_text(json.dumps(rows))
+        return read_inputs(RewardTrainOptions(data=path, model=tmp_path, out=tmp_path, resume=True))
+
+    path, rows = tmp_path / "math_filtered.json", BY_3581CD2[recorded]
+    new, data = inputs(rows)
+    assert new.data != {"data": recorded}
+    released = new.model_copy(update={"split_version": 1, "data": {"data": recorded}})
+    released.write(tmp_path / "config.toml")
+    resumed, resumed_data = inputs(rows)
+    assert (resumed.data, resumed_data) == (released.data, data)
+    assert inputs([row | {"prompt": "Bye"} for row in rows])[0].data != released.data

@@ -163,8 +163,6 @@ class Preference:
     votes: tuple[float, ...] | None = None
     """Votes for each response. A voter who calls a tie gives each half a vote."""
     tags: tuple[str, ...] = ()
-    column_tags: tuple[str, ...] = field(default=(), compare=False)
-    """The tags that came from a `subset` or `domain` column. A run's fingerprint omits them."""
     origin: str = field(default="", compare=False)
     """The file and line, for messages."""
 

@@ -42,7 +42,7 @@ def _canonical(row: Task | Preference) -> dict[str, Any]:
         "id": row.id,
         "margin": row.margin,
         "votes": row.votes,
-        "tags": [tag for tag in row.tags if tag not in row.column_tags],
+        "tags": row.tags,
         **optional,
     }
 

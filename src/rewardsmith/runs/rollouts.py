@@ -65,7 +65,7 @@ class RolloutLine(Stored):
         return Transcript.of(task, response, finished=self.finished is not False)
 
 
-class RolloutStore:
+class RolloutFiles:
     """A file for each step. A run too long to fit keeps evenly spaced steps, and its latest."""
 
     def __init__(self, run: Path, megabytes: float, resumed_after: int) -> None:

@@ -90,8 +90,6 @@ class RunFolder:
     def grouping(self) -> Grouping:
         return self._config.grouping
 
-    split_version = grouping
-
     def trains_on(self, rows: Iterable[Asked], start: str) -> None:
         """`begin` records these prompts, with those that the starting model was tuned on."""
         self._trained = KnownPrompts.of(rows) | (policy_prompts(start) or KnownPrompts())

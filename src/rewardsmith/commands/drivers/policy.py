@@ -12,7 +12,7 @@ from rewardsmith.backend.workers.sampler import Sampler, load_sampler
 from rewardsmith.commands.drivers.memory_check import check_memory, check_rl_memory
 from rewardsmith.commands.drivers.reward_check import check_reward, warn_of_graded_reasoning
 from rewardsmith.commands.inputs.files import input_files
-from rewardsmith.commands.inputs.identity import describe_run, read_data
+from rewardsmith.commands.inputs.identity import read_inputs
 from rewardsmith.core.storage import draft_of
 from rewardsmith.core.types import Preference, Task
 from rewardsmith.errors import InputError
@@ -42,10 +42,9 @@ def drive(
             f"{options.model} is an adapter, and a second one can't be saved on top of it. "
             "Use --save merged, here or for that model."
         )
-    data = read_data(options)
+    config, data = read_inputs(options)
     if options.push_to_hub is not None:
         require_write_access(options.push_to_hub, options.public)
-    config = describe_run(options, data)
     with RunFolder(options, controller, config, input_files(options)) as folder:
         summary = finished_summary(folder, options.steps) or (
             _rl(options, folder, data)
@@ -72,7 +71,7 @@ def _rl(
     sampler = load_sampler(options.model, tasks, options, pool, options, environment)
     if options.score_reasoning and sampler.model.encoder.template.thinking:
         warn_of_graded_reasoning(reward)
-    prompts = choose_prompts(tasks, held_out, sampler, reward, options, folder.split_version)
+    prompts = choose_prompts(tasks, held_out, sampler, reward, options, folder.grouping)
     scratch = draft_of(folder.path.resolve() / "vllm")
     with on_engine(sampler, options.model, options, scratch) as sampler:
         return train_policy(
@@ -83,7 +82,7 @@ def _rl(
 def _offline(
     options: OfflineTrainingOptions, folder: RunFolder, data: Mapping[str, list[Preference]]
 ) -> RunSummary:
-    split = Split.of(data["data"], data.get("eval_data"), options, folder.split_version)
+    split = Split.of(data["data"], data.get("eval_data"), options, folder.grouping)
     context, pool = PolicyContext(options.model, options.trust_remote_code), folder.pool
     judge = load_judge(options.judge, options, pool, context) if options.judge else None
     # As in RL, a DPO model that has no chat template continues prompts that are plain text.

@@ -8,7 +8,7 @@ from rewardsmith.backend.text.encoder import Encoder
 from rewardsmith.backend.workers.loading import load_trainable_classifier
 from rewardsmith.commands.drivers.memory_check import check_memory
 from rewardsmith.commands.inputs.files import input_files
-from rewardsmith.commands.inputs.identity import describe_run, read_data
+from rewardsmith.commands.inputs.identity import read_inputs
 from rewardsmith.report.terminal.live import reward_progress
 from rewardsmith.runs.manifest import read_manifest, trained_prompts
 from rewardsmith.runs.run_folder import RunFolder
@@ -20,14 +20,14 @@ from rewardsmith.train.reward.run import train_reward
 
 
 def drive(options: RewardTrainOptions, controller: Controller) -> TrainedReward:
-    rows, model, template = read_data(options), options.model, options.template_kwargs
-    config = describe_run(options, rows)
+    config, rows = read_inputs(options)
+    model, template = options.model, options.template_kwargs
     with RunFolder(options, controller, config, input_files(options)) as folder:
         start = manifest_of(model)
         limit = options.max_length or (start.input.max_length if start else None)
         encoder = Encoder.for_training(model, limit, options.trust_remote_code, template)
-        seen, version = trained_prompts(start), folder.split_version
-        data = prepare(rows["data"], rows.get("eval_data"), encoder, options, seen, version)
+        seen = trained_prompts(start)
+        data = prepare(rows["data"], rows.get("eval_data"), encoder, options, seen, folder.grouping)
         if not (folder.resumed and read_manifest(folder.path)):  # A finished run loads nothing.
             check_memory(model, classifier_class, folder.pool, options)
         load_start = partial(

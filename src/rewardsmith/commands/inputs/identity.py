@@ -18,7 +18,7 @@ from rewardsmith.data.sources import hub_commits
 from rewardsmith.errors import InputError
 from rewardsmith.runs import migrations
 from rewardsmith.runs.config import RunConfig
-from rewardsmith.runs.identity import Identity, fingerprint_rows
+from rewardsmith.runs.identity import Identity
 from rewardsmith.runs.names import MANIFEST_FILE
 from rewardsmith.runs.options import Resumable
 from rewardsmith.scorers.options import Rubric
@@ -48,11 +48,6 @@ def _read(options: Resumable) -> tuple[Rows, dict[str, str]]:
 def read_inputs(options: Resumable) -> tuple[RunConfig, Rows]:
     """A run's config and its data. Data is identified by its rows, whatever their source."""
     data, fingerprints = _read(options)
-    return describe_run(options, data, fingerprints), data
-
-
-def describe_run(options: Resumable, data: Any, fingerprints: Any = None) -> RunConfig:
-    fingerprints = fingerprints or {name: fingerprint_rows(rows) for name, rows in data.items()}
     named = specs_by_option(options).items()
     models = {name: list(map(identify, specs)) for name, specs in named if specs}
     config = RunConfig.of(options, fingerprints, models)
@@ -60,7 +55,7 @@ def describe_run(options: Resumable, data: Any, fingerprints: Any = None) -> Run
     commits = {
         k: v for name in data for k, v in hub_commits(getattr(options, name), options).items()
     }
-    return config.model_copy(update={"data_revisions": commits})
+    return config.model_copy(update={"data_revisions": commits}), data
 
 
 def require_models(options: Any, except_in: Collection[Path]) -> None:

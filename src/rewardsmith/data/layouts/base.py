@@ -159,9 +159,8 @@ def preference_of(
         responses = [text_of(value, column) for column, value in sides]
         if prompt is None:
             prompt, responses = _divide_texts(row, responses)
-    listed, margin = listed_tags(row), _margin(row)
-    column_tags = _column_tags(row, listed)
-    tags, finished = listed + column_tags, finished or finished_of(row, len(sides))
+    tags, margin = _tags(row), _margin(row)
+    finished = finished or finished_of(row, len(sides))
     if not finished and TRUNCATED in tags:
         finished = [rank > min(ranks) for rank in ranks] if ranks else [False] * len(sides)
     if any(isinstance(value, int | float) for value in values):
@@ -176,7 +175,6 @@ def preference_of(
         margin=margin,
         votes=None if votes is None else tuple(votes),
         tags=(*tags, PARTED) if diverged and PARTED not in tags else tags,
-        column_tags=column_tags,
         origin=row.origin,
     )
 
@@ -300,12 +298,12 @@ def _margin(row: Row) -> float | None:
     return margin
 
 
-def _column_tags(row: Row, listed: tuple[str, ...]) -> tuple[str, ...]:
-    tags: tuple[str, ...] = ()
+def _tags(row: Row) -> tuple[str, ...]:
+    tags = listed_tags(row)
     for field in filter(row.has, ("subset", "domain")):
         if not isinstance(row[field], str | int):
             row.account.unused.add(row.fields.column(field))
-        elif (tag := str(row[field]).strip()) not in listed + tags:
+        elif (tag := str(row[field]).strip()) not in tags:
             tags += (tag,)
     return tags
 

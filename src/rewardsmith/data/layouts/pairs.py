@@ -60,15 +60,14 @@ class StylePairs(ChosenAndRejected):
         [ranking] = super().parse(row)
         if not _has_three_styles(row):
             return [ranking]
-        if not row.has("domain") and (file := _DOMAIN_FILE.search(row.origin)):
-            tags = (*(tag for tag in ranking.tags if tag != file[1]), file[1])
-            column_tags = tuple(tag for tag in ranking.column_tags if tag != file[1])
-            ranking = replace(ranking, tags=tags, column_tags=column_tags)
+        # `reward compare` takes the difficulty from the first tag, and the domain from the last.
+        domain = [] if row.has("domain") else domain_in_file_name(row)
+        tags = [*(tag for tag in ranking.tags if tag not in domain), *domain]
         pairs = []
         for right, wrong in product(range(3), repeat=2):
             difficulty = "hard" if right < wrong else "easy" if right > wrong else "normal"
             pair = with_responses(ranking, [right, 3 + wrong])
-            pairs.append(replace(pair, tags=(difficulty, *ranking.tags)))
+            pairs.append(replace(pair, tags=(difficulty, *tags)))
         return pairs
 
 

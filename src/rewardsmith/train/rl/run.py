@@ -17,7 +17,7 @@ from rewardsmith.monitor.watch import RunWatcher
 from rewardsmith.runs.checkpoints import Checkpoint
 from rewardsmith.runs.metrics import PolicyStep
 from rewardsmith.runs.names import SAMPLES_FILE
-from rewardsmith.runs.rollouts import RolloutStore
+from rewardsmith.runs.rollouts import RolloutFiles
 from rewardsmith.runs.run_folder import RunFolder
 from rewardsmith.scorers.base import Scorer
 from rewardsmith.scorers.environment import unrun_tools
@@ -178,9 +178,9 @@ class PolicyRun:
         self.trainer.load_checkpoint(checkpoint, has_snapshot=self.watcher.has_snapshot)
 
     @cached_property
-    def _rollouts(self) -> RolloutStore:
+    def _rollouts(self) -> RolloutFiles:
         """Made after the first new step, when the folder has been claimed."""
-        return RolloutStore(self.folder.path, self.trainer.options.rollouts_limit, self.steps - 1)
+        return RolloutFiles(self.folder.path, self.trainer.options.rollouts_limit, self.steps - 1)
 
     def _observe(self, result: StepResult) -> PolicyStep:
         outliers = self.trainer.shaper.outliers
