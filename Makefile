@@ -11,7 +11,7 @@ install: .venv/installed
 	touch $@
 
 demo: install
-	$(BIN)/rewardsmith demo --task instructions
+	$(BIN)/rewardsmith demo
 
 test: install
 	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rewardsmith import policy_sample
 from rewardsmith.core.types import Task, Transcript, values_of
-from rewardsmith.pipelines.demo.command import DEMO_DATA, JUDGE, POLICY
+from rewardsmith.pipelines.demo.sentiment import DATA, JUDGE, POLICY
 from rewardsmith.scorers.load import load_scorer
 
 SUBJECTS = [
@@ -159,4 +159,4 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(DEMO_DATA)
+    main(DATA)

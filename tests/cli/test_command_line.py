@@ -177,27 +177,27 @@ def test_a_failed_audit_ends_a_recipe(cli, recipe, names):
     assert not (names["tmp"] / "all" / "policy").exists()
 
 
-def test_the_demo_runs_end_to_end_with_tiny_models(cli, tiny, tmp_path, monkeypatch):
-    from rewardsmith.pipelines.demo import command as demo
+def test_the_sentiment_demo_runs_end_to_end_with_tiny_models(cli, tiny, tmp_path, monkeypatch):
+    from rewardsmith.pipelines.demo import sentiment as demo
 
     for name, count in (("pairs.jsonl", 40), ("prompts.txt", 400)):
-        lines = (demo.DEMO_DATA / name).read_text().splitlines(keepends=True)
+        lines = (demo.DATA / name).read_text().splitlines(keepends=True)
         (tmp_path / name).write_text("".join(lines[:count]))
     stand_ins = {"REWARD_BASE": tiny("bert"), "POLICY": tiny("gpt2"), "JUDGE": scorer("length")}
-    for name, value in (stand_ins | {"DEMO_DATA": tmp_path}).items():
+    for name, value in (stand_ins | {"DATA": tmp_path}).items():
         monkeypatch.setattr(demo, name, value)
-    outcome = cli("demo", "--out", tmp_path / "demo", "--steps", 1)
+    outcome = cli("demo", "--task", "sentiment", "--out", tmp_path / "demo", "--steps", 1)
     assert outcome.status == 0
     assert "model-labelled" in outcome.err
     assert all(word in outcome.out.lower() for word in ("verdict", "prompt", "by the judge"))
     assert (tmp_path / "demo" / "policy" / "best" / "model.safetensors").is_file()
 
 
-def test_the_demo_with_no_task_keeps_its_folder_and_algorithm(monkeypatch):
-    from rewardsmith.pipelines.demo import command as demo
+def test_the_sentiment_demo_keeps_its_folder_and_algorithm(monkeypatch):
+    from rewardsmith.pipelines.demo import sentiment as demo
 
     monkeypatch.setattr(demo, "run_stages", lambda recipe, out, *_, **__: (recipe["policy"], out))
-    policy, out = rewardsmith.demo()
+    policy, out = rewardsmith.demo(task="sentiment")
     assert (policy["algo"], policy["steps"], out) == ("ppo", 30, Path("runs/demo"))
 
 

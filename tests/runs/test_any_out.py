@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from rewardsmith.cli.main import run
 from rewardsmith.commands import registry
-from rewardsmith.pipelines.demo import command as demo
+from rewardsmith.pipelines.demo import sentiment as demo
 from rewardsmith.pipelines.recipe.command import run_stages
 from rewardsmith.report.labelling.server import LabelServer
 
@@ -58,7 +58,7 @@ COMMANDS = {
     "policy harvest": ("run", ["run/metrics.jsonl", "run/summary.json", "run/final"]),
     "report": ("run", ["run/metrics.jsonl", "run/summary.json", "run/config.toml"]),
     "run": ("recipe.toml", ["recipe.toml", "data", "base", "prompts.jsonl"]),
-    "demo": ("--steps 1", ["data", "base"]),
+    "demo": ("--task sentiment --steps 1", ["data", "base"]),
 }
 WRITE_A_FILE = {f"data {name}" for name in ("convert", "label", "select", "suspects", "merge")}
 WRITE_A_FILE |= {f"policy {name}" for name in ("sample", "compare", "eval", "harvest", "inspect")}
@@ -106,7 +106,7 @@ def test_no_input_and_no_foreign_file_changes(project_template, contents, words,
     with (
         tempfile.TemporaryDirectory() as scratch,
         contextlib.chdir(shutil.copytree(project_template, Path(scratch, "project"))),
-        mock.patch.multiple(demo, DEMO_DATA=Path("data"), **stand_ins),
+        mock.patch.multiple(demo, DATA=Path("data"), **stand_ins),
         mock.patch.object(LabelServer, "run"),
         mock.patch.object(demo, "run_stages", at_toy_size),
     ):

@@ -1,5 +1,6 @@
 """The views of `run`, `demo` and `report`."""
 
+import shlex
 from collections.abc import Sequence
 
 from rewardsmith.cli.views.policy import show_policy_train, show_verdict
@@ -7,7 +8,7 @@ from rewardsmith.cli.views.reward import show_reward_harden, show_reward_train
 from rewardsmith.core.results import span
 from rewardsmith.evaluate.results import Methods
 from rewardsmith.pipelines.demo.checker import obeys
-from rewardsmith.pipelines.demo.results import InstructionsDemo, Obedience
+from rewardsmith.pipelines.demo.results import InstructionsDemo, Obedience, ReadingDemo
 from rewardsmith.pipelines.recipe.results import Pipeline
 from rewardsmith.pipelines.recipe.stages import recipe_advice
 from rewardsmith.report.terminal.console import (
@@ -19,6 +20,8 @@ from rewardsmith.report.terminal.console import (
     stdout,
 )
 from rewardsmith.report.write import RunReport
+
+_DEMO_EXAMPLES = 5
 
 
 def show_run(result: Pipeline) -> None:
@@ -80,12 +83,36 @@ def _figure(value: float | None, spec: str) -> str:
 
 
 def show_demo(result: Pipeline) -> None:
-    if isinstance(result, InstructionsDemo):
+    if isinstance(result, ReadingDemo):
+        _show_reading(result)
+    elif isinstance(result, InstructionsDemo):
         _show_instructions(result)
     else:
         _show_stages(result)
     if "--" in _remedies_in(result):
         stdout.print(plain("The flags above are for `reward train` and `policy train`.", "dim"))
+
+
+def _show_reading(result: ReadingDemo) -> None:
+    """The demo printed its earlier chapters as it ran."""
+    table = figures(f"{len(result.answers)} questions", "Before", "After", "95% CI of the gain")
+    measures = {
+        "Right, by the fixed verifier": result.exact,
+        "Names the right answer first": result.lenient,
+    }
+    for label, each in measures.items():
+        table.add_row(label, f"{each.before:.0%}", f"{each.after:.0%}", span(each.gain_ci, "+.0%"))
+    stdout.print(table)
+    stdout.print(f"\nThe first {_DEMO_EXAMPLES} of those questions:")
+    for row in result.answers[:_DEMO_EXAMPLES]:
+        stdout.print(plain(f"\n{row.prompt}", "bold"))
+        sides = {"Before": row.before, "After": row.after}
+        stdout.print(facts((f"{side}, scores {x.exact:d}", x.text) for side, x in sides.items()))
+    command = shlex.join(
+        ["rewardsmith", "policy", "inspect", str(result.out / "policy"), "--serve"]
+    )
+    stdout.print("\nTo see every response from training in your browser:")
+    stdout.print(plain(f"$ {command}", "cyan"), soft_wrap=True)
 
 
 def _show_instructions(result: InstructionsDemo) -> None:

@@ -1,49 +1,14 @@
-import logging
-from pathlib import Path
-
 from rewardsmith.commands.decorator import command
 from rewardsmith.pipelines.demo.instructions import run_instructions
 from rewardsmith.pipelines.demo.options import DemoOptions
-from rewardsmith.pipelines.recipe.command import run_stages
+from rewardsmith.pipelines.demo.reading import run_reading
+from rewardsmith.pipelines.demo.sentiment import run_sentiment
 from rewardsmith.pipelines.recipe.results import Pipeline
 
-log = logging.getLogger(__name__)
-DEMO_DATA = Path(__file__).parents[2] / "demo_data"
-REWARD_BASE = "sentence-transformers/all-MiniLM-L6-v2"
-POLICY = "distilbert/distilgpt2"
-JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english#POSITIVE"
+_TASKS = {"reading": run_reading, "instructions": run_instructions, "sentiment": run_sentiment}
 
 
 @command(DemoOptions)
 def demo(options: DemoOptions) -> Pipeline:
     """Run the whole pipeline on bundled data, on a CPU."""
-    if options.task == "instructions":
-        return run_instructions(options)
-    log.info(
-        "The pairs are model-labelled: a sentiment classifier chose the more positive of two "
-        "continuations. The policy sees only the reward model trained on them; the classifier "
-        "judges the result. Every continuation stops at 16 tokens, which the data check will note."
-    )
-    recipe = {
-        **options.for_every_stage,
-        "reward": {
-            "data": str(DEMO_DATA / "pairs.jsonl"),
-            "model": REWARD_BASE,
-            "eval_fraction": 0.2,
-            "batch_size": 16,
-            "lr": 1e-4,
-        },
-        "policy": {
-            "model": POLICY,
-            "prompts": str(DEMO_DATA / "prompts.txt"),
-            "judge": JUDGE,
-            "algo": options.algo or "ppo",
-            "steps": options.steps,
-            "max_new_tokens": 16,
-            "train_layers": 2,
-            "lr": 1e-4,
-            "eval_every": 15,
-            "eval_prompts": 150,
-        },
-    }
-    return run_stages(recipe, options.out or Path("runs/demo"), {}, overwrite=options.overwrite)
+    return _TASKS[options.task](options)

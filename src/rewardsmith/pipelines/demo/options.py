@@ -4,19 +4,21 @@ from typing import Any, Literal
 
 from rewardsmith.backend.options import Seed
 from rewardsmith.core.options import ComputeOptions, Count, OverwriteOptions, options
+from rewardsmith.train.rl.presets import Algo
 
 
 @options
 class DemoOptions(ComputeOptions, OverwriteOptions):
     _: KW_ONLY
-    task: Literal["sentiment", "instructions"] = "sentiment"
-    """sentiment tunes distilgpt2 to write positive text. instructions catches and fixes a flawed
-    reward model, then tunes SmolLM2 to obey instructions."""
+    task: Literal["reading", "instructions", "sentiment"] = "reading"
+    """reading finds and fixes a verifier's exploit, then tunes SmolLM2 to answer questions about
+    notes. instructions does that for a reward model, and tunes SmolLM2 to obey instructions.
+    sentiment tunes distilgpt2 to write positive text."""
     out: Path | None = None
-    """The output folder (default: runs/demo, or runs/demo-instructions). An unfinished demo there
-    is resumed."""
-    algo: Literal["ppo", "grpo", "rloo"] | None = None
-    """The RL algorithm (default: ppo for sentiment, grpo for instructions)."""
+    """The output folder (default: runs/demo-reading, runs/demo-instructions, or runs/demo for
+    sentiment). An unfinished demo there is resumed."""
+    algo: Algo | None = None
+    """The RL algorithm (default: ppo for sentiment, else grpo)."""
     steps: Count = 30
     """RL steps. Each samples a batch of responses and trains on it."""
     seed: Seed = 0
