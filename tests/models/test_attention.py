@@ -80,6 +80,14 @@ def test_blocks_give_causal_attention_along_each_path(sequences, block, group, w
         assert_causal_along_each_path(sequences, group, window, sinks)
 
 
+@given(sequence_lists, st.integers(1, 3), st.none() | st.just(12))
+def test_so_do_tiles_when_no_window_cuts_a_sequence(sequences, group, window):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(attention, "_LONGEST_KEPT", 0)
+        patch.delattr(attention, "BlockAttention")
+        assert_causal_along_each_path(sequences, group, window)
+
+
 @given(sequence_lists, st.integers(1, 3), windows, st.booleans())
 def test_so_does_the_variable_length_kernel(sequences, group, window, shares_keys):
     calls = []
@@ -90,7 +98,20 @@ def test_so_does_the_variable_length_kernel(sequences, group, window, shares_key
     assert len(calls) == 2  # The trial, then the row.
 
 
-def test_a_long_row_keeps_only_its_inputs_for_the_backward_pass():
+def test_tiles_take_the_mixed_dtypes_that_autocast_gives(monkeypatch):
+    paths, dtypes = [[0, 1, 2, 3], [0, 1, 4]], (torch.float32, torch.float32, torch.bfloat16)
+    inputs = [torch.randn(1, 2, 5, 8, dtype=dtype, requires_grad=True) for dtype in dtypes]
+    results = []
+    for longest in (0, 100):
+        monkeypatch.setattr(attention, "_LONGEST_KEPT", longest)
+        with torch.autocast("cpu", torch.bfloat16):
+            output = attention.TreeAttention(paths)(None, *inputs, AttentionSettings(scale=0.2))
+        results.append([output, *torch.autograd.grad(output.sin().sum(), inputs)])
+    torch.testing.assert_close(*results, atol=0.03, rtol=0.03)
+
+
+@pytest.mark.parametrize("window", [None, 1500])
+def test_a_long_row_keeps_little_but_its_inputs_for_the_backward_pass(window):
     (batch,) = pack_trees([Encoded([1] * 2000)], 2000, CPU)
     inputs, kept = [torch.randn(1, 1, 2000, 4, requires_grad=True) for _ in range(3)], set()
 
@@ -98,7 +119,7 @@ def test_a_long_row_keeps_only_its_inputs_for_the_backward_pass():
         kept.add((tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()))
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda _: None):
-        batch.attention(None, *inputs, AttentionSettings())
+        batch.attention(None, *inputs, AttentionSettings(window=window))
     assert sum(size for _, size in kept) < 1.5 * sum(x.nbytes for x in inputs)
 
 

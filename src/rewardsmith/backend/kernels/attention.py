@@ -62,6 +62,14 @@ def masked_attention(
     return weights[..., :-1].to(value.dtype) @ value
 
 
+def _added_tokens(paths: Paths) -> list[tuple[Sequence[int], int]]:
+    """Each path that adds tokens to the tree, and how many. They are its last."""
+    ends = [-1, *(path[-1] for path in paths)]
+    return [
+        (path, path[-1] - end) for path, end in zip(paths, ends, strict=False) if path[-1] > end
+    ]
+
+
 class BlockAttention:
     """Masked attention, which runs anywhere. Each block of queries gets only the keys it sees."""
 
@@ -147,30 +155,113 @@ def _gather(x: Tensor, tokens: Tensor, counts: list[int]) -> list[Tensor]:
     return [part.transpose(0, 1)[None] for part in gathered.split(counts)]
 
 
+class _Tile(NamedTuple):
+    """Queries, and keys that they attend to without a mask."""
+
+    queries: slice
+    keys: slice | Tensor
+    is_causal: bool
+
+
+class _TiledAttention:
+    """The CPU's FlashAttention kernel, for long sequences.
+
+    The tokens that a sequence adds to the tree attend causally to each other, and separately to
+    its whole shared prefix. The backward pass needs only the inputs and the output.
+    """
+
+    def __init__(self, paths: Paths) -> None:
+        self._tiles = []
+        for path, count in _added_tokens(paths):
+            own = slice(path[-count], path[-1] + 1)
+            self._tiles.append(_Tile(own, own, is_causal=True))
+            if prefix := path[:-count]:
+                self._tiles.append(_Tile(own, torch.tensor(prefix), is_causal=False))
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings
+    ) -> Tensor:
+        # As [key heads, group, tokens, width], so that every query head is a task for a thread.
+        inputs = (x[0].unflatten(0, (key.shape[1], -1)) for x in (query, key, value))
+        cast = (x.to(value.dtype) for x in inputs)
+        return _OverTiles.apply(*cast, self._tiles, settings.scale).flatten(0, 1)[None]
+
+
+class _OverTiles(torch.autograd.Function):
+    """A query's tiles are weighted by their shares of the softmax's denominator."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: list[_Tile], scale: float | None
+    ) -> Tensor:
+        output, log_sums = torch.zeros_like(query), torch.full(query.shape[:3], -math.inf)
+        for own, seen, is_causal in tiles:
+            shared = (x[:, :, seen].expand(*query.shape[:2], -1, -1) for x in (key, value))
+            part, log_sum = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+                query[:, :, own], *shared, is_causal=is_causal, scale=scale
+            )
+            log_sums[:, :, own] = total = log_sums[:, :, own].logaddexp(log_sum)
+            output[:, :, own].lerp_(part, (log_sum - total).exp()[..., None].to(part.dtype))
+        ctx.save_for_backward(query, key, value, output, log_sums)
+        ctx.tiles, ctx.scale = tiles, scale
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (grad,), (query, key, value, output, log_sums) = grads, ctx.saved_tensors
+        totals = [torch.zeros_like(x, dtype=torch.float32) for x in (query, key, value)]
+        for own, seen, is_causal in ctx.tiles:
+            shared = (x[:, :, seen].expand(*query.shape[:2], -1, -1) for x in (key, value))
+            parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                grad[:, :, own],
+                query[:, :, own],
+                *shared,
+                output[:, :, own],
+                log_sums[:, :, own],
+                dropout_p=0,
+                is_causal=is_causal,
+                scale=ctx.scale,
+            )
+            totals[0][:, :, own] += parts[0]
+            for total, part in zip(totals[1:], parts[1:], strict=True):
+                total[:, :, seen] += part.sum(1, keepdim=True)
+        return *totals, None, None
+
+
 class TreeAttention:
     """Each token attends to its ancestors and itself, in memory that is linear in the row."""
 
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
-        self._implementations: dict[tuple[Any, ...], BlockAttention | _VarlenAttention] = {}
+        self._longest = max(map(len, paths))
+        self._implementations: dict[tuple[Any, ...], Callable[..., Tensor]] = {}
 
     def __call__(
         self, layer: Any, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings
     ) -> Tensor:
-        group, width, window = query.shape[1] // key.shape[1], query.shape[3], settings.window
-        flash = (
-            width == value.shape[3]
-            and settings.sinks is None
-            and _flash_supports_trees(value.device, group, width, value.dtype, bool(window))
-        )
         # Layers differ, and a policy and its critic may read one batch.
-        if (kind := (flash, group, window)) not in self._implementations:
-            self._implementations[kind] = (
-                _VarlenAttention(self._paths, value.device)
-                if flash
-                else BlockAttention(self._paths, value.device, group, window)
-            )
+        group, width, window = query.shape[1] // key.shape[1], query.shape[3], settings.window
+        is_plain = width == value.shape[3] and settings.sinks is None
+        if (kind := (group, width, window, is_plain, value.dtype)) not in self._implementations:
+            self._implementations[kind] = self._choose(value.device, *kind)
         return self._implementations[kind](query, key, value, settings)
+
+    def _choose(
+        self,
+        device: torch.device,
+        group: int,
+        width: int,
+        window: int | None,
+        is_plain: bool,
+        dtype: torch.dtype,
+    ) -> Callable[..., Tensor]:
+        """FlashAttention needs plain attention: no sinks, and values as wide as the keys."""
+        if is_plain and _flash_supports_trees(device, group, width, dtype, bool(window)):
+            return _VarlenAttention(self._paths, device)
+        is_long = _LONGEST_KEPT < self._longest <= (window or math.inf)
+        if is_plain and is_long and device.type == "cpu":
+            return _TiledAttention(self._paths)
+        return BlockAttention(self._paths, device, group, window)
 
 
 class _VarlenAttention:
@@ -181,9 +272,7 @@ class _VarlenAttention:
     """
 
     def __init__(self, paths: Paths, device: torch.device) -> None:
-        ends = [-1, *(path[-1] for path in paths)]
-        added = [(path, path[-1] - end) for path, end in zip(paths, ends, strict=False)]
-        paths, counts = zip(*((path, count) for path, count in added if count), strict=True)
+        paths, counts = zip(*_added_tokens(paths), strict=True)
         lengths = [len(path) for path in paths]
         starts = [[0, *accumulate(sizes)] for sizes in (counts, lengths)]
         self._keys, *uploaded = upload([[*chain.from_iterable(paths)], *starts], device)
