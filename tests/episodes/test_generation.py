@@ -55,6 +55,7 @@ def test_recorded_logprobs_are_the_stock_models_at_the_policys_tokens(
 ):
     """A small cache has few rows, which episodes outgrow. A GPU reads several steps at once."""
     monkeypatch.setitem(generation._STEPS_UNREAD, "cpu", unread)
+    monkeypatch.setattr(generation, "_MIN_TOKENS_FOR_PREPACKING", 0)
     monkeypatch.setitem(decoding._MAX_PADDING, "cpu", 40)
     monkeypatch.setattr(decoding, "_NEGLIGIBLE_PADDING", 0)
     sampler = sampler_for(agent(kind), Environment(factory=Agree), cache=cache)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from tiny import save_model, tokenizer_for
 from transformers import AutoModelForCausalLM, GenerationConfig
 
+from rewardsmith.backend.models import generation
 from rewardsmith.backend.models.generation import SamplingParams
 from rewardsmith.backend.options import SamplingOptions, TuningOptions
 from rewardsmith.backend.workers.pool import WorkerPool
@@ -53,6 +54,29 @@ def test_recorded_logprobs_are_the_stock_models_on_each_unpadded_sequence(tiny, 
         assert trajectories.entropy[row] == pytest.approx(
             -(table.exp() * table).sum().item(), abs=1e-3
         )
+
+
+@pytest.mark.parametrize(
+    ("kind", "lora"),
+    [("qwen2", False), ("qwen3", False), ("mistral", False), ("padded", False), ("llama", True)],
+)
+@torch.no_grad()
+def test_prepacked_blocks_sample_what_the_models_own_do(tmp_path, monkeypatch, kind, lora):
+    folder, tuning = save_model(tmp_path, kind, rms_norm_eps=0.01), TuningOptions(lora=lora)
+    options = SamplingOptions(max_new_tokens=10)
+    sampler = load_sampler(folder, PROMPTS, options, WorkerPool.start(), tuning)
+    model, projections = sampler.model.backbone.model, []
+    for weight in model.parameters():  # Norms, biases and adapters start at 1 or 0.
+        weight += 0.1 * torch.randn_like(weight)
+    expected = sampler.rollout(PROMPTS, [0]).logprobs.rows
+    model.model.layers[0].mlp.up_proj.register_forward_hook(lambda *_: projections.append(1))
+    monkeypatch.setattr(generation, "_MIN_TOKENS_FOR_PREPACKING", 0)
+    torch.testing.assert_close(sampler.rollout(PROMPTS, [0]).logprobs.rows, expected)
+    assert len(projections) == (10 if lora or kind == "padded" else 1)
+    projections.clear()
+    monkeypatch.setattr(generation, "held_and_free", lambda device: (0, 1000))
+    sampler.rollout(PROMPTS, [0])
+    assert len(projections) == 10
 
 
 def test_a_rollout_gives_a_training_sample_and_a_transcript_for_each_episode(tiny):

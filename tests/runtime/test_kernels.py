@@ -8,6 +8,8 @@ from transformers.pytorch_utils import Conv1D
 
 import rewardsmith
 from rewardsmith.backend.kernels.cpu import linear, matmul
+from rewardsmith.backend.kernels.cpu.prepacking import prepacked
+from rewardsmith.backend.models import generation
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
 
@@ -47,28 +49,25 @@ def test_a_run_is_the_same_when_every_layer_counts_as_large(
     rewardsmith.policy_train(out=tmp_path / "stock", cpu_kernels=False, **options)
     monkeypatch.setattr("rewardsmith.backend.compute.settings.fastest_kernel", lambda: kernel)
     monkeypatch.setattr(linear, "_MIN_LINEAR_SIZE", 64)
+    monkeypatch.setattr(generation, "_MIN_TOKENS_FOR_PREPACKING", 0)
     rewardsmith.policy_train(out=tmp_path / "fast", **options)
     assert_same_run(tmp_path / "fast", tmp_path / "stock", ["final"])
 
 
-@pytest.mark.parametrize("shape", [(0, 256), (2, 256), (16, 1, 256), (2, 7, 256), (99, 256)])
+@pytest.mark.parametrize("kernel", ["torch", "swapped", "onednn"])
+@pytest.mark.parametrize("rows", [8, 40])
 @torch.no_grad()
-def test_swapped_operands_give_torchs_values(shape):
-    stock, x = torch.nn.Linear(256, 300), torch.randn(shape)
-    linear.use_matmul_kernel(fast := copy.deepcopy(stock), "swapped")
-    assert isinstance(fast, linear.FastMatmul)
-    torch.testing.assert_close(fast(x), stock(x))
-
-
-@torch.no_grad()
-def test_prepacked_weights_do_not_outlive_their_context():
-    stock, fast = pair_of_models()
-    x = torch.randn(5, 1, 256)
-    with linear.prepacked(fast, rows=8):
-        torch.testing.assert_close(fast(x), stock(x))
+def test_prepacked_weights_give_torchs_values_and_do_not_outlive_their_context(kernel, rows):
+    stock = torch.nn.Sequential(torch.nn.Linear(256, 320), Conv1D(256, 320), Conv1D(300, 256))
+    linear.use_matmul_kernel(fast := copy.deepcopy(stock), kernel)
+    with prepacked(fast, kernel, rows, fuse=False):
+        assert all(layer.prepacked for layer in fast)
+        for shape in [(0, 256), (1, 256), (16, 1, 256), (2, 7, 256), (200, 256)]:
+            x = torch.randn(shape)
+            torch.testing.assert_close(fast(x), stock(x))
     for model in (stock, fast):
         model[0].weight.mul_(2)
-    torch.testing.assert_close(fast(x), stock(x))
+    torch.testing.assert_close(fast(x[:5]), stock(x[:5]))
 
 
 def test_the_choice_is_measured_once_for_a_machine(tmp_path, monkeypatch):

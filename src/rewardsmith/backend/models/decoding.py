@@ -11,7 +11,12 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
-from rewardsmith.backend.kernels.attention import Attention, AttentionSettings, masked_attention
+from rewardsmith.backend.kernels.attention import (
+    Attention,
+    AttentionSettings,
+    masked_attention,
+    upload,
+)
 from rewardsmith.backend.models.backbone import Backbone
 from rewardsmith.backend.models.packing import PackedBatch
 from rewardsmith.backend.text.encoder import Encoded
@@ -46,9 +51,24 @@ class _Block(NamedTuple):
     def rows(self) -> range:
         return range(self.spans[0].row, self.spans[-1].row + 1)
 
+    def attend(
+        self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, settings: AttentionSettings
+    ) -> Tensor:
+        """`query` and the result are [rows x queries, key heads, group, width]."""
+        rows, first = self.rows, self.keys - mask.shape[3]
+        keys, values = (x[rows.start : rows.stop, :, first : self.keys] for x in (keys, values))
+        if self.queries == 1:
+            return masked_attention(query, keys, values, mask, settings)
+        stacked = query.unflatten(0, (len(rows), -1)).transpose(1, 2).flatten(2, 3)
+        output = masked_attention(stacked, keys, values, mask, settings)
+        return output.unflatten(2, (self.queries, -1)).transpose(1, 2).flatten(0, 1)
+
 
 class _CachedAttention:
-    """Stores new tokens' keys and values in place, and attends to each token's row."""
+    """Stores new tokens' keys and values in place, and attends to each token's row.
+
+    The model takes the tokens as a column, whichever rows of the cache they belong to.
+    """
 
     def __init__(
         self,
@@ -77,14 +97,12 @@ class _CachedAttention:
             for n in range(span.size)
         ]
         parts = [*zip(*tokens, strict=True), padded, own, *zip(*copied, strict=True)]
-        # One copy, since each makes the host wait for the device.
-        flat = torch.tensor([value for part in parts for value in part], device=device)
-        split = flat.split(list(map(len, parts)))
-        self.rows, self.positions, self._padded, self._own, *self._copies = split
+        self.rows, self.positions, self._padded, self._own, *self._copies = upload(parts, device)
         self._sizes = [len(block.rows) * block.queries for block in self._blocks]
 
     def store(self, table: Tensor, new: Tensor) -> None:
-        """From [tokens, heads, width] into the cache's [rows, heads, length, width]."""
+        """From [tokens, heads, 1, width] into the cache's [rows, heads, length, width]."""
+        new = new.squeeze(2)
         table[self.rows, :, self.positions] = new
         if self._copies:
             rows, tokens = self._copies
@@ -96,29 +114,25 @@ class _CachedAttention:
         def attend(
             layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings
         ) -> Tensor:
-            (keys, values), (count, _, length, _) = self._cache[layer], query.shape
-            query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+            keys, values = self._cache[layer]
             self.store(keys, key.to(keys.dtype))
             self.store(values, value)
-            group, outputs = query.shape[1] // key.shape[1], []
-            parts = self._blocks, self._by_block(query), masks(settings.window, group)
-            for block, queries, mask in zip(*parts, strict=True):
-                rows, first = block.rows, block.keys - mask.shape[3]
-                seen = slice(rows.start, rows.stop), slice(None), slice(first, block.keys)
-                # Heads that share keys become several queries of one head, so no keys are copied.
-                queries = queries.reshape(len(rows), block.queries, -1, group, query.shape[2])
-                stacked = queries.transpose(1, 2).flatten(2, 3)
-                output = masked_attention(stacked, keys[seen], values[seen], mask, settings)
-                outputs.append(output.unflatten(2, (-1, group)).transpose(1, 2).flatten(0, 1))
+            tokens, heads, _, width = query.shape
+            # Heads that share keys become several queries of one head, so no keys are copied.
+            group = heads // key.shape[1]
+            queries = self._by_block(query.reshape(tokens, -1, group, width))
+            parts = zip(self._blocks, queries, masks(settings.window, group), strict=True)
+            outputs = [
+                block.attend(own, keys, values, mask, settings) for block, own, mask in parts
+            ]
             joined = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-            joined = joined[self._own] if self._is_padded else joined
-            return joined.reshape(count, length, query.shape[1], -1).transpose(1, 2)
+            return (joined[self._own] if self._is_padded else joined).reshape(tokens, heads, 1, -1)
 
         return attend
 
     def _by_block(self, tokens: Tensor) -> Sequence[Tensor]:
         """A value for each token, as each block's padded queries."""
-        return (tokens[self._padded] if self._is_padded else tokens).split(self._sizes)
+        return (tokens[self._padded] if self._is_padded else tokens).split_with_sizes(self._sizes)
 
     def _masks(self, window: int | None, group: int) -> list[Tensor]:
         masks = []
@@ -193,11 +207,9 @@ class TreeDecoder:
 
     def step(self, tokens: Tensor) -> Tensor:
         """[rows, width]: the hidden state after one more token in each row of the batch."""
-        positions = self._batch.positions
-        inputs = {"input_ids": tokens[:, None], "position_ids": positions[:, None]}
-        hidden = self._run_cached(inputs, self._batch)[:, 0]
+        hidden = self._run_cached(tokens, self._batch)
         # A row whose response has ended runs on until the host next looks, and must stay in bounds.
-        positions.add_(1).clamp_(max=self._length - 1)
+        self._batch.positions.add_(1).clamp_(max=self._length - 1)
         return hidden
 
     def trunk_states(self, row: int, length: int) -> Tensor | None:
@@ -234,19 +246,19 @@ class TreeDecoder:
     def _extend(
         self, indices: list[int], spans: Sequence[Span], prompts: Sequence[list[int]]
     ) -> dict[int, Tensor]:
-        """Run the rest of some prompts, end to end in one row. Returns each one's last state."""
+        """Run the rest of some prompts in one pass. Returns each one's last state."""
         device, own = self._backbone.compute.device, [spans[n] for n in indices]
         batch = _CachedAttention(self._cache, own, [len(prompts[n]) for n in indices], device)
         ids = [token for n in indices for token in prompts[n][spans[n].start :]]
-        inputs = {"input_ids": batch.rows.new_tensor([ids]), "position_ids": batch.positions[None]}
-        states = self._run_cached(inputs, batch)[0].split([span.size for span in own])
+        states = self._run_cached(batch.rows.new_tensor(ids), batch).split([s.size for s in own])
         return {n: each[-1].clone() for n, each in zip(indices, states, strict=True)}
 
-    def _run_cached(self, inputs: dict[str, Tensor], batch: _CachedAttention) -> Tensor:
+    def _run_cached(self, ids: Tensor, batch: _CachedAttention) -> Tensor:
         def store(block: nn.Module, states: Tensor) -> None:
-            batch.store(self._cache[block][0], states.flatten(0, 1)[:, None])
+            batch.store(self._cache[block][0], states[:, None])
 
-        return self._run(inputs, batch.at_current_positions(), store)
+        inputs = {"input_ids": ids[:, None], "position_ids": batch.positions[:, None]}
+        return self._run(inputs, batch.at_current_positions(), store)[:, 0]
 
     def _run(
         self, inputs: dict[str, Any], attend: Attention, store: Callable[[nn.Module, Tensor], None]

@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rewardsmith.backend.kernels.cpu.linear import prepacked
+from rewardsmith.backend.kernels.cpu.prepacking import prepacked
+from rewardsmith.backend.models.backbone import Backbone
 from rewardsmith.backend.models.cuda_graph import GraphedStep
 from rewardsmith.backend.models.decoding import Span, StockDecoder, TreeDecoder
 from rewardsmith.backend.models.language_model import LanguageModel
-from rewardsmith.backend.models.memory import kv_cache_tokens
+from rewardsmith.backend.models.memory import held_and_free, kv_cache_tokens
 from rewardsmith.backend.models.precision import weights_in_bf16
 from rewardsmith.backend.text.encoder import shared_prefix_length
 from rewardsmith.errors import NonFiniteLogits
@@ -184,8 +185,10 @@ class Generator:
         similar = sum(2 * request.max_length > needed for request in requests)
         count = len(requests) if params.later_tokens else max(self._rows, similar)
         self._waiting, self._later = requests[:count], requests[count:]
-        if params.max_new_tokens >= _MIN_TOKENS_FOR_PREPACKING:
-            self._weights.enter_context(prepacked(backbone.model, self._rows))
+        kernel = backbone.compute.cpu_kernel
+        if kernel and params.max_new_tokens >= _MIN_TOKENS_FOR_PREPACKING and _copy_fits(backbone):
+            copy = prepacked(backbone.model, kernel, self._rows, fuse=backbone.packs)
+            self._weights.enter_context(copy)
         if backbone.compute.bf16:
             self._weights.enter_context(weights_in_bf16(backbone.model))
         self._decoder = (
@@ -291,6 +294,12 @@ class Generator:
                 if params.later_tokens and self._decoder.keeps_rows:
                     self._paused[request.episode] = row, request
                 return
+
+
+def _copy_fits(backbone: Backbone) -> bool:
+    """Whether a copy of the weights would take less than half of the free memory."""
+    _, free = held_and_free(backbone.compute.device)
+    return sum(weight.nbytes for weight in backbone.model.parameters()) < free / 2
 
 
 def _draw(

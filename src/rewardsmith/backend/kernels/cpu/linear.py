@@ -1,17 +1,19 @@
 """Linear layers that use the fastest matrix product."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from rewardsmith.backend.kernels.cpu.matmul import Kernel, onednn_product, swapped_product
+from rewardsmith.backend.kernels.cpu.matmul import (
+    MAX_PREPACKED_ROWS,
+    Kernel,
+    Product,
+    onednn_product,
+)
 from rewardsmith.backend.kernels.mixins import add_mixin
 
-_FEW_ROWS = range(4, 49)
 # For a smaller weight, the overhead of calling oneDNN outweighs its speed.
 _MIN_LINEAR_SIZE = 2**16
 
@@ -29,52 +31,24 @@ class FastMatmul(nn.Module):
     weight: Tensor
     bias: Tensor | None
     kernel: Kernel
-    prepacked_weight: Tensor | None = None
+    prepacked: Product | None = None
+    """It is set while the model decodes."""
 
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim != 2:
             return FastMatmul.forward(self, x.flatten(0, -2)).unflatten(0, x.shape[:-1])
-        if self.swaps_operands(len(x)):
-            return swapped_product(x, self.weight, self.bias).contiguous()
+        if self.prepacked and 0 < len(x) <= MAX_PREPACKED_ROWS:
+            return self.prepacked(x)
         if self.kernel != "onednn" or not len(x):
             return nn.functional.linear(x, self.matrix, self.bias)
         if torch.is_grad_enabled():
             return _OneDnnLinear.apply(x, self.weight, self.bias, isinstance(self, Conv1D))
-        weight = self.matrix if self.prepacked_weight is None else self.prepacked_weight
-        return onednn_product(x, weight, self.bias)
+        return onednn_product(x, self.matrix, self.bias)
 
     @property
     def matrix(self) -> Tensor:
         """[outputs, inputs]"""
         return self.weight.t() if isinstance(self, Conv1D) else self.weight
-
-    def swaps_operands(self, rows: int) -> bool:
-        chosen = self.kernel == "swapped" and not isinstance(self, Conv1D)
-        return chosen and rows in _FEW_ROWS and not torch.is_grad_enabled()
-
-
-def project(layer: Any, x: Tensor) -> Tensor:
-    """`layer(x)`, for a caller that accepts a column-major result, which saves a copy."""
-    if isinstance(layer, FastMatmul) and layer.swaps_operands(len(x)):
-        return swapped_product(x, layer.weight, layer.bias)
-    return layer(x)
-
-
-@contextlib.contextmanager
-def prepacked(model: nn.Module, rows: int) -> Iterator[None]:
-    """Keep a copy of the weights in oneDNN's own layout, for many products of few rows.
-
-    Otherwise oneDNN reorders them for each product, which takes a third of a decoding step.
-    """
-    layers = [m for m in model.modules() if isinstance(m, FastMatmul) and m.kernel == "onednn"]
-    try:
-        for layer in layers:
-            weight = layer.matrix.detach()
-            layer.prepacked_weight = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
-        yield
-    finally:
-        for layer in layers:
-            layer.prepacked_weight = None
 
 
 class _OneDnnLinear(torch.autograd.Function):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from rewardsmith.backend.kernels.attention import AttentionSettings
-from rewardsmith.backend.kernels.cpu.linear import project
+from rewardsmith.backend.kernels.cpu.matmul import MAX_PREPACKED_ROWS
 from rewardsmith.backend.kernels.mixins import add_mixin
 
 _BLOCKS = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
@@ -29,20 +29,32 @@ def fuse_blocks(model: Any) -> None:
 class Fused(nn.Module):
     """A mixin for a decoder block."""
 
+    prepacked: Callable[..., Tensor] | None = None
+    """It is set while the model decodes, and takes the passes of one token in each row."""
+
     def forward(self: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """Given `output_indices`, the last block returns the states of only those tokens."""
         if "attend" not in kwargs:
             return super().forward(hidden, *args, **kwargs)
+        attend, (cos, sin) = kwargs["attend"], kwargs["position_embeddings"]
+        if self.prepacked and hidden.shape[1] == 1 and len(hidden) <= MAX_PREPACKED_ROWS:
+            return self.prepacked(hidden.squeeze(1), attend, cos, sin).unsqueeze(1)
         attention, mlp, rows, x = self.self_attn, self.mlp, len(hidden), hidden.flatten(0, 1)
         normed = _rms_norm(self.input_layernorm, x)
-        mixed = _attend(attention, normed, rows, kwargs["attend"], *kwargs["position_embeddings"])
+        mixed = _attend(attention, normed, rows, attend, cos, sin)
         indices = kwargs.get("output_indices")
         if indices is not None and attention.layer_idx == attention.config.num_hidden_layers - 1:
             x, mixed = x[indices], mixed[indices]
-        x = project(attention.o_proj, mixed).add_(x)
+        x = attention.o_proj(mixed).add_(x)
         normed = _rms_norm(self.post_attention_layernorm, x)
-        gated = _swiglu(project(mlp.gate_proj, normed), project(mlp.up_proj, normed))
-        return project(mlp.down_proj, gated).add_(x).unflatten(0, (rows, len(x) // rows))
+        gated = _swiglu(mlp.gate_proj(normed), mlp.up_proj(normed))
+        return mlp.down_proj(gated).add_(x).unflatten(0, (rows, len(x) // rows))
+
+
+def settings_of(attention: Any) -> AttentionSettings:
+    # Qwen's layers each have a window or none, and Mistral's share one.
+    owner = attention.config if attention.config.model_type == "mistral" else attention
+    return AttentionSettings(attention.scaling, getattr(owner, "sliding_window", None))
 
 
 def _attend(
@@ -52,7 +64,7 @@ def _attend(
     cos, sin = (angles.view(tokens, 1, 1, width)[..., : width // 2] for angles in (cos, sin))
 
     def heads(layer: Any, norm: Any = None, *, rotary: bool = True) -> Tensor:
-        y = project(layer, x).contiguous()
+        y = layer(x)
         if norm:
             y = _rms_norm(norm, y.view(-1, width))
         if rotary:
@@ -62,10 +74,7 @@ def _attend(
     query = heads(attention.q_proj, getattr(attention, "q_norm", None))
     key = heads(attention.k_proj, getattr(attention, "k_norm", None))
     value = heads(attention.v_proj, rotary=False)
-    # Qwen's layers each have a window or none, and Mistral's share one.
-    owner = attention.config if attention.config.model_type == "mistral" else attention
-    settings = AttentionSettings(attention.scaling, getattr(owner, "sliding_window", None))
-    mixed = attend(attention, query, key, value, settings)
+    mixed = attend(attention, query, key, value, settings_of(attention))
     return mixed.transpose(1, 2).reshape(tokens, -1)
 
 

@@ -10,6 +10,7 @@ import math
 import os
 import platform
 import time
+from collections.abc import Callable
 from typing import Any, Literal, get_args
 
 import torch
@@ -20,6 +21,11 @@ from rewardsmith.core.results import Stored
 from rewardsmith.errors import InputError
 
 Kernel = Literal["torch", "swapped", "onednn"]
+Product = Callable[[Tensor], Tensor]
+"""A linear layer, as a function of a matrix."""
+MAX_PREPACKED_ROWS = 128
+"""On more, a product is about as fast from the weight as it is stored."""
+_SWAPPED_ROWS = range(4, 49)
 
 
 class _Memo(Stored):
@@ -32,9 +38,33 @@ def onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
 
 
 def swapped_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x` must be a matrix. The result is in column-major order."""
-    product = torch.mm(weight, x.t()).t()
+    if len(x) not in _SWAPPED_ROWS:
+        return nn.functional.linear(x, weight, bias)
+    product = torch.mm(weight, x.t()).t().contiguous()
     return product if bias is None else product.add_(bias)
+
+
+def prepack(weight: Tensor, bias: Tensor | None, kernel: Kernel, rows: int) -> Product:
+    """For many products of about this many rows. It may keep a copy of the weight."""
+    if kernel == "onednn":
+        # Otherwise oneDNN reorders it for each product, which takes a third of a decoding step.
+        reordered = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+        return lambda x: onednn_product(x, reordered, bias)
+    if kernel == "swapped":
+        contiguous = weight.contiguous()
+        return lambda x: swapped_product(x, contiguous, bias)
+    # On few rows, MKL is about twice as fast with a batch of narrow products as with one wide one.
+    width = 16 if rows <= 32 else 64
+    if len(weight) % width or not torch.backends.mkl.is_available():
+        return lambda x: nn.functional.linear(x, weight, bias)
+    blocks = weight.unflatten(0, (-1, width)).mT.contiguous()
+    count = len(blocks)
+
+    def product(x: Tensor) -> Tensor:
+        joined = torch.bmm(x.expand(count, -1, -1), blocks).transpose(0, 1).flatten(1)
+        return joined if bias is None else joined.add_(bias)
+
+    return product
 
 
 @functools.cache
