@@ -330,6 +330,14 @@ def test_a_run_goes_on_without_the_images_and_template_variables_that_it_began_w
 
 
 @only(SECOND)
+def test_a_recipe_skips_the_stages_that_it_finished_on_rows_with_images():
+    path = Path("pairs.jsonl")
+    rows = [json.loads(line) | {"images": ["a.png"]} for line in path.read_text().splitlines()]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert rewardsmith.run("recipe.toml").skipped == ["reward", "sft", "policy"]
+
+
+@only(SECOND)
 def test_a_run_resumes_on_an_untouched_file_that_now_reads_as_other_rows(expected):
     config, call = Path("interrupted-rm/config.toml"), expected["calls"]["rm"]
     config.write_text(re.sub(r'data = "\w{16}"', f'data = "{"0" * 16}"', config.read_text()))
