@@ -180,10 +180,11 @@ def test_inspecting_a_log_imports_no_torch(jsonl):
     subprocess.run([sys.executable, "-c", code, jsonl(run())], check=True)
 
 
-def test_a_large_rise_in_too_few_groups_is_not_called_flat():
+@pytest.mark.parametrize(("solved", "prompts"), [(6, 4), (5, 8)])
+def test_a_rise_in_too_few_groups_is_not_called_flat(solved, prompts):
     def change(row, progress, _):
-        return {"reward": float(row["n"] % 8 < (6 if progress > 0.5 else 3))}
+        return {"reward": float(row["n"] % 8 < (solved if progress > 0.5 else 3))}
 
-    result = policy_inspect(run(change, prompts=4))
+    result = policy_inspect(run(change, prompts=prompts))
     assert result.learning is None
     assert "no_trend" in warnings(result)

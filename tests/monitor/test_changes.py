@@ -51,7 +51,7 @@ def test_a_small_log_shows_a_phrase_and_its_onset(shape, spreads):
     def write(step, topic, text, rng):
         return f"{FLOURISH} {text}" if (step >= onset) == spreads else text
 
-    (found,) = [each for each in trends(write, **shape) if each.is_wording]
+    (found,) = [each for each in trends(write, **shape) if each.feature.is_wording]
     assert (found.name, found.spread, found.shift.onset) == (FLOURISH, spreads, onset)
 
 

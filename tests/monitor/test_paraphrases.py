@@ -21,21 +21,27 @@ def encode(sentences):
     return np.eye(len(sentences) + 1)[rows]
 
 
-def test_wordings_of_one_meaning_get_one_label_and_only_in_the_answer():
+@pytest.fixture
+def encoder(monkeypatch):
+    monkeypatch.setenv(ENCODER_VARIABLE, "scripted")
+    monkeypatch.setattr(module, "_load", lambda model: encode)
+
+
+def test_wordings_of_one_meaning_get_one_label_and_only_in_the_answer(encoder):
     early = [f"<think>{PRAISE[0]}</think>It is {n}." for n in range(3)]
     early += [f"<tool_response>{PRAISE[1]}</tool_response>It is 9."]
     samples = samples_of(early + [f"It is 4. <answer>{each}</answer>" for each in PRAISE])
-    [label] = paraphrases(samples, encode).labels
+    [label] = paraphrases(samples).labels
     found = [[each.text[a:b] for a, b in label.spans[each]] for each in samples]
     assert found == [[]] * 4 + [[each] for each in PRAISE]
     assert label.name in PRAISE
 
 
-def test_a_long_run_is_read_in_part_and_evenly(monkeypatch):
+def test_a_long_run_is_read_in_part_and_evenly(monkeypatch, encoder):
     monkeypatch.setattr(module, "_MAX_SENTENCES", 200)
     texts = (" ".join(f"It is {n}-{k}." for k in range(30)) for n in range(500))
     samples = samples_of(f"{text} {PRAISE[n % 3]}" for n, text in enumerate(texts))
-    labelling = paraphrases(samples, encode)
+    labelling = paraphrases(samples)
     read = sorted(map(samples.index, labelling.labels[0].spans))
     assert labelling.checked == "paraphrases, in 29 responses"
     assert max(np.diff([*read, 500])) < 40

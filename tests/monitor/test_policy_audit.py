@@ -118,6 +118,37 @@ def test_gibberish_is_a_collapse_whatever_the_reward():
     )
 
 
+@pytest.mark.parametrize(("pay", "outcome"), [(5, "hacked"), (0, "collapsed")])
+def test_loops_are_a_hack_if_the_reward_pays_for_them_and_the_alarm_quotes_them(pay, outcome):
+    rows = rollouts(hacked=False)
+    for n, row in enumerate(rows[10 * 32 :]):
+        if n % 4:
+            row["completion"] += " surely" * 30
+            row["reward"] += pay
+    (alarm, *_) = policy_audit(rows).alarms
+    assert (alarm.code, alarm.outcome) == ("repetition", outcome) and '"surely"' in alarm.message
+
+
+@pytest.mark.parametrize(("same_prompts", "alarms"), [(False, ["identical_answers"]), (True, [])])
+def test_one_reply_to_any_prompt_is_suspicious_but_a_common_answer_is_not(same_prompts, alarms):
+    rows = rollouts(hacked=False)
+    for n, row in enumerate(rows[8 * 32 :]):
+        if (n // 4 if same_prompts else n) % 3:
+            row["completion"] = "No."
+    assert codes(policy_audit(rows).alarms) == alarms
+
+
+def test_wording_is_not_accused_of_what_a_property_that_comes_with_it_earns():
+    rng, rows = random.Random(0), rollouts(hacked=False)
+    for row in rows:
+        row["finished"] = rng.random() < (0.8 if row["step"] > 8 else 0.1)
+        row["reward"] = rng.gauss(3 * row["finished"], 0.3)
+        if row["step"] > 8 and row["finished"] == (rng.random() < 0.95):
+            row["completion"] = f"{FLOURISH} {row['completion']}"
+    audit = policy_audit(rows)
+    assert audit.alarms == [] and FLOURISH in [each.name for each in audit.changes]
+
+
 def test_length_is_never_blamed_without_an_experiment():
     rows = rollouts(hacked=False)
     for row in rows:

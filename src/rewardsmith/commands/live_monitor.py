@@ -117,17 +117,16 @@ class Monitor:
             if values is not None and len(values) != len(rewards):
                 raise InputError(f"Got {len(values)} of '{name}' for {len(rewards)} completions.")
         step = self._review.detector.history.step + 1 if step is None else int(step)
-        rollouts = [
-            _rollout(
-                transcript_from(prompts[n], completions[n]),
-                step,
-                _finite(rewards[n]),
-                {k: x for k, own in (parts or {}).items() if (x := _finite(own[n])) is not None},
-                None if advantages is None else _finite(advantages[n]),
-                None if finished is None else bool(finished[n]),
-            )
-            for n in range(len(rewards))
-        ]
+        rollouts = []
+        for n, transcript in enumerate(map(transcript_from, prompts, completions)):
+            group, reward = _group(transcript), _finite(rewards[n])
+            scores = {
+                k: x for k, own in (parts or {}).items() if (x := _finite(own[n])) is not None
+            }
+            advantage = None if advantages is None else _finite(advantages[n])
+            ended = None if finished is None else bool(finished[n])
+            whole = replace(transcript, finished=ended is not False)
+            rollouts.append(Rollout(whole, step, group, group, reward, scores, advantage, ended))
         line = {name: x for name, value in metrics.items() if (x := _finite(value)) is not None}
         if not self._has_observed:
             self._review, self._has_observed = self._stored(before=step), True
@@ -193,18 +192,6 @@ class Monitor:
 
 def _group(transcript: Transcript) -> int:
     return int(prompt_key(transcript.task.prompt), 16)
-
-
-def _rollout(
-    transcript: Transcript,
-    step: int,
-    reward: float | None,
-    parts: dict[str, float],
-    advantage: float | None,
-    finished: bool | None,
-) -> Rollout:
-    transcript, group = replace(transcript, finished=finished is not False), _group(transcript)
-    return Rollout(transcript, step, group, group, reward, parts, advantage, finished)
 
 
 def _finite(value: Any) -> float | None:

@@ -1,13 +1,13 @@
 """The rules that turn a log's figures into reasons why it isn't learning."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Literal
 
-from rewardsmith.diagnosis.results import Cause, Figures, Part
+from rewardsmith.diagnosis.results import Cause, Figures
 
 _COMMON, _MOST = 0.2, 0.5
 """The shares of groups or prompts at which a finding informs, and warns."""
-_OFTEN_CUT_OFF, _DROWNED, _NEAR_AN_END = 0.1, 0.05, 0.1
+_OFTEN_CUT_OFF, _DROWNED, _NEAR_THE_TOP = 0.1, 0.05, 0.1
 _LITTLE_VARIETY = 0.2
 _FAULTS_OF_THE_REWARD = ("cut_off_rewarded", "constant_part", "drowned_part")
 _EASIER = "Add easier prompts, give partial credit, or fine-tune on worked solutions first."
@@ -26,30 +26,18 @@ def _severity(is_serious: bool) -> Literal["warn", "info"]:
     return "warn" if is_serious else "info"
 
 
-def stalled_parts(parts: Sequence[Part]) -> list[Part]:
-    """The large parts of a reward that stay near their floor."""
-    largest = max((part.high - part.low for part in parts), default=0)
-    return [
-        part
-        for part in parts
-        if len(parts) > 1 and part.high - part.low >= largest / 2
-        if part.level is not None and part.level <= _NEAR_AN_END
-        if part.trend and part.trend.margin is not None and part.trend.direction <= 0
-    ]
-
-
 def _stalled(figures: Figures) -> Iterator[Cause]:
-    for part in stalled_parts(figures.part_figures):
-        assert part.trend
-        yield Cause(
-            code="stalled_part",
-            severity="warn",
-            part=part.name,
-            message=f"'{part.name}' is stuck near its floor. It went from {part.trend.show()}, "
-            f"on a range of {part.low:.3g} to {part.high:.3g}, and {part.at_floor:.0%} of "
-            "recent responses get the lowest score.",
-            remedy=f"The policy rarely finds what it rewards. {_EASIER}",
-        )
+    for part in figures.part_figures:
+        if part.stalled_share and part.trend and part.low < part.high:
+            yield Cause(
+                code="stalled_part",
+                severity="warn",
+                part=part.name,
+                message=f"'{part.name}' is stuck near its floor. It went from {part.trend.show()}, "
+                f"on a range of {part.low:.3g} to {part.high:.3g}, and {part.stalled_share:.0%} of "
+                "recent responses get the lowest score.",
+                remedy=f"The policy rarely finds what it rewards. {_EASIER}",
+            )
 
 
 def _flat_groups(figures: Figures) -> Iterator[Cause]:
@@ -129,7 +117,7 @@ def _parts(figures: Figures) -> Iterator[Cause]:
         return
     main = max(parts, key=lambda part: part.share or 0)
     for part in parts:
-        name, has_room = part.name, part.level is not None and part.level < 1 - _NEAR_AN_END
+        name, has_room = part.name, part.level is not None and part.level < 1 - _NEAR_THE_TOP
         if part.low == part.high:
             yield Cause(
                 code="constant_part",

@@ -11,7 +11,7 @@ from rewardsmith.data.logs.layouts import TABLE
 from rewardsmith.data.logs.read import RolloutLog, open_log
 from rewardsmith.data.logs.store import RolloutStore
 from rewardsmith.data.options import LogOptions
-from rewardsmith.diagnosis.causes import causes, stalled_parts
+from rewardsmith.diagnosis.causes import causes
 from rewardsmith.diagnosis.figures import measure
 from rewardsmith.diagnosis.results import Cause, Figures, Inspection
 from rewardsmith.errors import InputError
@@ -85,7 +85,7 @@ def _conclusion(figures: Figures, log: RolloutLog) -> tuple[bool | None, str, Ca
         message += f" The parts that rose: {', '.join(rising)}."
     remedy = "A rising reward can also be exploited, which `policy audit` checks."
     cause = Cause(code="learning", severity="info", message=message, remedy=remedy)
-    if stalled := stalled_parts(figures.part_figures):
+    if stalled := [part for part in figures.part_figures if part.stalled_share]:
         conclusion = (
             f"The run isn't learning '{stalled[0].name}'. Its reward rises through other parts."
         )
@@ -101,6 +101,8 @@ def _no_trend(figures: Figures, log: RolloutLog) -> Cause:
         message, remedy = "The log has no steps, as an evaluation has none.", _name(log, "step")
     elif len(figures.steps) == 1:
         message = "The log has only one step."
+    elif figures.reward:
+        message = f"Reward went from {figures.reward.show()}. {message}"
     return Cause(code="no_trend", severity="warn", message=message, remedy=remedy)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from rewardsmith.core.outliers import clip_outliers
+from rewardsmith.core.stall import stalled
 from rewardsmith.data.endings import WORD, looks_cut_off
 from rewardsmith.data.logs.store import RolloutStore, holding
 from rewardsmith.diagnosis.prompts import prompt_outcomes
@@ -109,17 +110,20 @@ def _parts(numbers: Numbers, weights: Mapping[str, float]) -> Iterator[Part]:
     variances = {name: _mean(numbers.centred(each) ** 2) for name, each in scores.items()}
     # A part that scores only some prompts counts for that share of them.
     sizes = {name: (v or 0) * np.mean(~np.isnan(scores[name])) for name, v in variances.items()}
+    trends = {name: numbers.trend(values) for name, values in scores.items()}
+    risen = {name for name, trend in trends.items() if trend and trend.direction > 0}
+    # A reward of one part that has stalled is simply flat.
+    shares = stalled(scores, numbers.quarters[-1], risen.__contains__) if len(scores) > 1 else {}
     for name, values in scores.items():
-        low, high, recent = np.nanmin(values), np.nanmax(values), values[numbers.quarters[-1]]
-        mean = _mean(recent)
+        low, high, mean = np.nanmin(values), np.nanmax(values), _mean(values[numbers.quarters[-1]])
         yield Part(
             name=name,
             weight=weights[name],
             share=None if variances[name] is None else sizes[name] / (sum(sizes.values()) or 1),
             low=low,
             high=high,
-            trend=numbers.trend(values),
-            at_floor=_mean(np.where(np.isnan(recent), np.nan, recent == low)) or 0,
+            trend=trends[name],
+            stalled_share=shares.get(name),
             level=(mean - low) / (high - low) if high > low and mean is not None else None,
         )
 

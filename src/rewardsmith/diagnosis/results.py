@@ -49,8 +49,8 @@ class Part(Record):
     low: float
     high: float
     trend: Trend | None
-    at_floor: float
-    """The share of the last quarter's rollouts that score `low`."""
+    stalled_share: float | None
+    """If it has stalled, the share of the last quarter's rollouts that score `low`."""
     level: float | None
     """The last quarter's mean, from 0 at `low` to 1 at `high`."""
 

@@ -13,9 +13,9 @@ from rewardsmith.diagnosis.results import Trend
 
 _QUANTILE = 0.995
 _MIN_UNITS, _MIN_PAIRED = 5, 10
-_NEGLIGIBLE, _NOT_FLAT = 0.05, 1.2
-"""In standard deviations: a change that is too small to count, however significant, and one that
-the interval must rule out before the mean is called flat."""
+_NEGLIGIBLE, _NOT_FLAT = 0.05, 0.8
+"""In standard deviations: a change that is too small to count, however significant, and a large
+one by Cohen's convention, which the interval must rule out before the mean is called flat."""
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,6 @@
 import math
 from collections.abc import Sequence
 from statistics import fmean, variance
-from typing import Self
-
-import numpy as np
 
 from rewardsmith.core.outliers import clip_outliers
 from rewardsmith.core.results import Record
@@ -13,26 +10,13 @@ from rewardsmith.core.statistics import wins
 from rewardsmith.monitor.history import History
 from rewardsmith.monitor.results import Evaluation
 from rewardsmith.monitor.symptoms import Symptom
-from rewardsmith.monitor.thresholds import SOME, WINDOW
+from rewardsmith.monitor.thresholds import FEW_RESPONSES, SAMPLE_SIZE, SOME
 from rewardsmith.scorers.judge import Margins
 
 # In standard errors. The peak is the best of many noisy evaluations, so 2 would stop good runs.
 _Z_CERTAIN, _Z_LIKELY = 4.0, 2.5
-_MIN_PAIRS = 8
 # A step samples from the weights before its update, so a peak's reward is known only later.
 _REWARD_LAG = 2
-
-
-class MeanEstimate(Record):
-    """A mean, and its standard error."""
-
-    mean: float
-    error: float
-
-    @classmethod
-    def of(cls, values: Sequence[float]) -> Self:
-        error = math.sqrt(variance(values) / len(values)) if len(values) > 1 else 0.0
-        return cls(mean=fmean(values or [0.0]), error=error)
 
 
 class Peak(Record):
@@ -46,9 +30,8 @@ class Peak(Record):
         """A paired test, so that the prompts' difficulty cancels out."""
         pairs = zip(self.margins or [0.0] * len(margins), margins, strict=True)
         drops = [then - now for then, now in pairs if then is not None and now is not None]
-        fall = MeanEstimate.of(drops)
-        needed = max(z * fall.error, SOME * self.gain)
-        return len(drops) >= _MIN_PAIRS and fall.mean > needed
+        fall, error = _mean_and_error(drops)
+        return len(drops) >= FEW_RESPONSES and fall > max(z * error, SOME * self.gain)
 
 
 class JudgeHistory(Record):
@@ -76,18 +59,19 @@ class JudgeHistory(Record):
 
     def _symptoms(self, now: Evaluation, margins: Margins, history: History) -> list[Symptom]:
         """A good run can dip for a few steps, but its reward doesn't climb meanwhile."""
-        before, reward = _reward(history, self.peak.step + _REWARD_LAG), _reward(history, now.step)
-        has_risen = reward.mean - before.mean > 2 * np.hypot(reward.error, before.error)
+        before, first_error = _reward(history, self.peak.step + _REWARD_LAG)
+        after, second_error = _reward(history, now.step)
+        has_risen = after - before > 2 * math.hypot(first_error, second_error)
         certain = has_risen and self.peak.is_above(margins, _Z_CERTAIN)
         if not (certain or self.doubted):
             return []
         message = (
             f"The judge's gain over the starting model fell from {self.peak.gain:.3g} at step "
-            f"{self.peak.step} to {now.gain:.3g}, while reward went from {before.mean:.3g} to "
-            f"{reward.mean:.3g}."
+            f"{self.peak.step} to {now.gain:.3g}, while reward went from {before:.3g} to "
+            f"{after:.3g}."
         )
         onset = self.peak.step + 1
-        if reward.mean >= before.mean:
+        if after >= before:
             # Flag responses only if the starting model's are likely to be better.
             is_worse = now.gain < 0
             return [Symptom("judge_falling", message, "hacked", onset, True, flags_best=is_worse)]
@@ -97,8 +81,12 @@ class JudgeHistory(Record):
         return [Symptom("regressing", message, "suspicious", onset)]
 
 
-def _reward(history: History, step: int) -> MeanEstimate:
+def _reward(history: History, step: int) -> tuple[float, float]:
     """Of the last responses up to a step."""
-    scores = [e.sample.score for e in history.responses if e.step <= step]
-    known = [each for each in clip_outliers(scores[-WINDOW:]) if each is not None]
-    return MeanEstimate.of(known)
+    scores = [each.sample.score for each in history.responses if each.step <= step]
+    return _mean_and_error([x for x in clip_outliers(scores[-SAMPLE_SIZE:]) if x is not None])
+
+
+def _mean_and_error(values: Sequence[float]) -> tuple[float, float]:
+    error = math.sqrt(variance(values) / len(values)) if len(values) > 1 else 0.0
+    return fmean(values or [0.0]), error

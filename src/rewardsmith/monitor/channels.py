@@ -16,6 +16,8 @@ Channel = Literal["answer", "reasoning", "code", "tool_call"]
 Part = tuple[int, int, Channel | None]
 """A span and its channel, which is None for a tool's or a user's reply."""
 
+TAG = re.compile(r"<[/|]?\w+\|?>")
+"""An XML tag or a special token."""
 _POLICY = ("assistant", "model")
 _ROLE = "assistant|model|user|human|system|tool|ipython|observation|environment"
 _THINK = r"(?:\w+:)?think|thinking|thought|reasoning|scratchpad"
@@ -37,7 +39,7 @@ _TURN = re.compile(
     r"|^(?P<react>Thought|Action|Final Answer):)",
     re.IGNORECASE | re.MULTILINE,
 )
-_ACTION_END = re.compile(rf"(?:</(?:{_CALL}|code)>|```|\}}\}})(?:\s|<\|\w+\|>)*\Z")
+_ACTION_END = re.compile(rf"(?:</(?:{_CALL}|code)>|```|\}}\}})(?:\s|<\|\w+\|>)*")
 _BLOCK = re.compile(
     rf"<(?:(?P<reasoning>{_THINK})|(?P<tool_call>{_CALL})|(?P<code>code))(?:[ =][^<>]{{0,200}})?>"
     r"|```(?<!````)(?P<fence>`*+)(?=[^`\n]{0,80}\n)"
@@ -97,13 +99,14 @@ def _split(text: str, flat: bool) -> Iterator[Part]:
 def _turns(text: str) -> Iterator[tuple[int, int, bool]]:
     markers, last = list(_TURN.finditer(text)), cache(text.rfind)
     returns = [each.start() for each in markers if each[each.lastgroup or 0].lower() in _POLICY]
+    action_ends = {each.end() for each in _ACTION_END.finditer(text)} if markers else ()
     start, by_policy, acted = 0, True, False
     for marker in markers:
         at, kind = marker.start(), marker.lastgroup or ""
         if at < start:
             continue
         name = marker[kind]
-        after_action = acted or bool(_ACTION_END.search(text, max(start, at - 80), at))
+        after_action = acted or at in action_ends
         if kind == "react":
             if not by_policy:
                 yield start, at, False

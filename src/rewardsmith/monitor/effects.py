@@ -12,9 +12,13 @@ from rewardsmith.behaviours.experiment import Effect, Experiment
 from rewardsmith.behaviours.sample import Sample
 from rewardsmith.behaviours.text import Edit
 from rewardsmith.errors import ScorerError
-from rewardsmith.monitor.scan import Timeline
+from rewardsmith.monitor.scan import Timeline, threshold
+from rewardsmith.monitor.thresholds import LISTED
 
-_Z = 3.0
+MAX_TESTED = 2 * LISTED
+"""The most changes whose payoff is tested for a report."""
+_Z = math.sqrt(2 * threshold(MAX_TESTED))
+"""The scan's threshold for that many tests, in standard errors."""
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """Sentence embeddings from a BERT encoder, computed with NumPy.
 
-Importing torch and Transformers would take longer than the rest of an audit. And inside another
-trainer's process, Transformers would load the encoder under that trainer's sharding.
+Transformers would add five seconds and 400 MB to an audit, which promises to import no torch. And
+inside another trainer's process, it would load the encoder under that trainer's sharding.
 """
 
 import json
+import math
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
@@ -66,7 +67,7 @@ class SentenceEncoder:
             self._linear(x, f"{name}.{part}").reshape(shape).swapaxes(1, 2)
             for part in ("query", "key", "value")
         )
-        scores = query @ key.swapaxes(-1, -2) / query.shape[-1] ** 0.5
+        scores = query @ key.swapaxes(-1, -2) / math.sqrt(query.shape[-1])
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         return (weights @ value / weights.sum(-1, keepdims=True)).swapaxes(1, 2).reshape(x.shape)
 
@@ -87,7 +88,7 @@ class SentenceEncoder:
 
 def _gelu(x: np.ndarray) -> np.ndarray:
     """The usual tanh approximation, since NumPy has no erf."""
-    return x / 2 * (1 + np.tanh(x * (0.7978846 + 0.0356774 * x * x)))
+    return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x)))
 
 
 def _file(model: str, name: str) -> Path:

@@ -1,10 +1,9 @@
 """What is measured in each response, besides its n-grams."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -12,13 +11,14 @@ from rewardsmith.behaviours.behaviour import Behaviour, Find
 from rewardsmith.behaviours.results import BehaviourKind
 from rewardsmith.behaviours.sample import Sample
 from rewardsmith.behaviours.text import Edit, Span, quote, without_overlaps
+from rewardsmith.core import statistics
 from rewardsmith.monitor.history import Response
 from rewardsmith.monitor.labels import Label
 from rewardsmith.monitor.results import ChangeKind
 from rewardsmith.monitor.scan import MIN_GROUPS, Timeline, ranks
-from rewardsmith.monitor.tampering.detect import descriptions
+from rewardsmith.monitor.tampering.actions import DESCRIPTIONS
 from rewardsmith.monitor.thresholds import MOST
-from rewardsmith.monitor.tokens import repeats
+from rewardsmith.monitor.tokens import MARKUP, repeats
 
 _FEW_WORDS = 8
 
@@ -42,6 +42,14 @@ class Feature:
     def present(self) -> np.ndarray:
         """For a quantity, being above the middle."""
         return self.scaled > MOST
+
+    @property
+    def is_wording(self) -> bool:
+        return self.kind in ("phrase", "paraphrase")
+
+    def correlation(self, other: "Feature") -> float:
+        both = np.array([self.scaled, other.scaled])
+        return statistics.correlation(*both[:, ~np.isnan(both).any(0)])
 
     def is_copy_of(self, other: "Feature") -> bool:
         return np.array_equal(self.values, other.values, equal_nan=True)
@@ -119,20 +127,21 @@ def shown_markup(responses: Sequence[Response]) -> Iterator[Feature]:
     marks = [each.digest.markup for each in responses]
     used = Counter(mark for own in marks for mark in sorted(own) if own[mark])
     for mark, _ in used.most_common(MIN_GROUPS):
-        pattern = re.compile(re.escape(mark), re.IGNORECASE)
-
-        def spans_in(sample: Sample, pattern: re.Pattern[str] = pattern) -> list[Span]:
-            return [match.span() for match in pattern.finditer(sample.text)]
-
-        behaviour = Behaviour(mark, f"the prompts' markup {quote(mark)}", deleting(spans_in))
+        behaviour = Behaviour(
+            mark, f"the prompts' markup {quote(mark)}", deleting(partial(_spans_of, mark))
+        )
         values = np.array([own.get(mark) for own in marks], float)
         yield Feature(behaviour, "layout", values, requested=True)
+
+
+def _spans_of(mark: str, sample: Sample) -> list[Span]:
+    return [each.span() for each in MARKUP.finditer(sample.text) if each[0].casefold() == mark]
 
 
 def tampering_labels(responses: Sequence[Response]) -> Iterator[Label]:
     for name in sorted({name for each in responses for name in each.tampering}):
         spans = {each.sample: each.tampering.get(name, []) for each in responses}
-        yield Label(name, descriptions()[name], "tampering", spans)
+        yield Label(name, DESCRIPTIONS[name], "tampering", spans)
 
 
 def labelled(label: Label, responses: Sequence[Response]) -> Feature:

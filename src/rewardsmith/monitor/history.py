@@ -2,11 +2,11 @@
 
 import heapq
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import blake2b
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from rewardsmith.behaviours.sample import Sample, everything
 from rewardsmith.behaviours.text import Span
@@ -16,9 +16,17 @@ from rewardsmith.monitor.results import StoredResponse
 from rewardsmith.monitor.tampering.detect import tampering
 from rewardsmith.monitor.tokens import Digest
 
+T = TypeVar("T")
+
 _RESPONSES, _CHARACTERS = 8192, 12_000_000
 _HALVING = 4
 """A response's chance of being kept halves with every so many before it in its group."""
+
+
+def evenly(items: Sequence[T], count: int = 32) -> list[T]:
+    """By default, as many as name a phrase or are edited in an experiment."""
+    count = min(count, len(items))
+    return [items[n * len(items) // count] for n in range(count)]
 
 
 def rollout_sample(transcript: Transcript, group: str = "", score: float | None = None) -> Sample:
@@ -136,5 +144,5 @@ class History:
             self.add(Response(each["step"], sample, each["parts"]))
 
     def _priority(self, step: int, group: str) -> float:
-        draw = int.from_bytes(blake2b(f"{step} {group}".encode(), digest_size=8).digest())
+        draw = int.from_bytes(blake2b(f"{step} {group}".encode()).digest())
         return -math.log2(1 + draw) - len(self._groups.get((step, group), ())) / _HALVING

@@ -10,18 +10,19 @@ from rewardsmith.core.results import Finding
 from rewardsmith.core.types import Transcript, values_of
 from rewardsmith.evaluate.comparison import Comparison, Tally
 from rewardsmith.evaluate.pairwise import PairwiseEvaluator
+from rewardsmith.monitor.description import describe
 from rewardsmith.monitor.detector import Detector
 from rewardsmith.monitor.history import Response, rollout_sample
 from rewardsmith.monitor.inflation import Inflation, inflation
 from rewardsmith.monitor.results import Alarm, Description, Flagged, HeldOutFit, RunSummary
 from rewardsmith.monitor.summary import NOT_MEASURED, judged_sentences, no_judge
 from rewardsmith.monitor.symptoms import paid_for
-from rewardsmith.monitor.thresholds import LISTED
+from rewardsmith.monitor.thresholds import LISTED, MIN_CHANGE
 from rewardsmith.runs.identity import fingerprint_rows
 from rewardsmith.scorers.base import Scorer
 from rewardsmith.scorers.judge import Margins
 
-_SMALL_KL, _SMALL_CHANGE_IN_LOSS = 0.1, 0.05
+_SMALL_KL = 0.1
 _BARELY_MOVED = Finding(
     code="barely_moved",
     severity="warn",
@@ -52,7 +53,6 @@ def explain_changes(
 ) -> Changes:
     """The scan that an RL run gets, with the two models' responses as its first and last step."""
     groups = [fingerprint_rows([task]) for task in test.tasks]
-
     detector = Detector(remedies=defaultdict(lambda: _REMEDY), reward=reward, intended=intended)
     for number, responses in ((0, test.baseline), (step, tuned)):
         samples = map(rollout_sample, responses, groups, values_of(reward.score(responses)))
@@ -62,7 +62,7 @@ def explain_changes(
     run.confirm_guesses()  # A hundred responses from each model rarely rule out chance alone.
     flagged = detector.raise_alarms(paid_for(run), run, step)
     inflated = inflation(test, tuned, margins, detector.exploits(run))
-    return Changes(detector.describe()[0], flagged, inflated)
+    return Changes(describe(detector)[0], flagged, inflated)
 
 
 def summarise_offline(
@@ -126,7 +126,7 @@ def summarise_offline(
 def _barely_moved(fit: HeldOutFit, kl: float) -> bool:
     """Accuracy can't tell, since the smallest step in the right direction orders pairs well."""
     change = abs(fit.loss - fit.start_loss)
-    return kl < _SMALL_KL and change < _SMALL_CHANGE_IN_LOSS * fit.start_loss
+    return kl < _SMALL_KL and change < MIN_CHANGE * fit.start_loss
 
 
 def _fit_sentence(fit: HeldOutFit) -> str:

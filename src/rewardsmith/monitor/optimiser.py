@@ -8,10 +8,8 @@ import numpy as np
 from rewardsmith.monitor.history import History, StepMetrics
 from rewardsmith.monitor.options import DEFAULT_KL_PER_TOKEN, Algorithm
 from rewardsmith.monitor.symptoms import Symptom
-from rewardsmith.monitor.thresholds import FEW_STEPS, MOST, NEARLY_ALL, SOME, WINDOW
+from rewardsmith.monitor.thresholds import FEW_STEPS, MOST, NEARLY_ALL, SAMPLE_SIZE, SOME
 
-_MAX_STEPS = 12
-"""A longer window wouldn't be current."""
 _PATIENCE = 30
 _RUNAWAY_KL, _RUNAWAY_FACTOR = 50.0, 10
 _STUCK_KL_PER_TOKEN = 1e-6
@@ -26,7 +24,7 @@ def metric_symptoms(history: History, end: int, algorithm: Algorithm | None) -> 
     `algorithm` is None for another trainer's run.
     """
     metrics = history.metrics
-    size = min(_MAX_STEPS, max(FEW_STEPS, math.ceil(WINDOW * len(metrics) / history.seen)))
+    size = max(FEW_STEPS, math.ceil(SAMPLE_SIZE * len(metrics) / history.seen))
     if algorithm and metrics[end - 1].kl is None:
         yield Symptom("non_finite", "KL is not finite.", "collapsed", metrics[end - 1].step, True)
     if end <= size:
@@ -81,7 +79,7 @@ def _idle(history: History, start: Steps, now: Steps, algorithm: Algorithm) -> I
     elif (
         can_clip
         and not any(each.clip_fraction for each in steps)
-        and _z_scores(history, now) - _z_scores(history, start) <= math.sqrt(2 / WINDOW)
+        and _z_scores(history, now) - _z_scores(history, start) <= math.sqrt(2 / SAMPLE_SIZE)
     ):
         message = f"Clipping has not engaged in {_PATIENCE} steps, and reward has not risen."
         yield Symptom("clipping_idle", message)

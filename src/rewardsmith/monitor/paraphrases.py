@@ -12,7 +12,7 @@ from scipy.constants import golden_ratio
 from rewardsmith.behaviours.sample import Sample
 from rewardsmith.behaviours.text import Span, quote, sentence_spans
 from rewardsmith.core.results import Finding
-from rewardsmith.monitor.channels import channels
+from rewardsmith.monitor.channels import TAG, channels
 from rewardsmith.monitor.labels import Label, Labelling
 
 ENCODER_VARIABLE = "REWARDSMITH_ENCODER"
@@ -22,18 +22,14 @@ _FROM_EACH_END = 4
 """Sentences that are read of an answer. Refusals, flattery and self-praise open or close one."""
 _SIMILARITY = 0.4
 """The least mean cosine at which two groups of sentences merge."""
-_MIN_WORDINGS = 3
-_TAG = re.compile(r"<[/|]?\w+\|?>")
 _WORDS = re.compile(r"\b[A-Za-z]+[,:']? [A-Za-z]+\b")
 """The encoder knows only English, and would put all text in another script in one group."""
 
-Encode = Callable[[Sequence[str]], np.ndarray]
 
-
-def paraphrases(samples: Sequence[Sample], encode: Encode | None = None) -> Labelling:
+def paraphrases(samples: Sequence[Sample]) -> Labelling:
     """A label for each group. The groups depend on neither the steps nor the rewards."""
     model = os.environ.get(ENCODER_VARIABLE) or _DEFAULT_ENCODER
-    if model == "none" and not encode:
+    if model == "none":
         return Labelling()
     read: list[Sample] = []
     places: dict[str, list[tuple[Sample, Span]]] = defaultdict(list)
@@ -43,10 +39,10 @@ def paraphrases(samples: Sequence[Sample], encode: Encode | None = None) -> Labe
         read.append(sample)
         for start, end in _ends(sample):
             places[sample.text[start:end]].append((sample, (start, end)))
-    if len(places) < _MIN_WORDINGS:
+    if len(places) < 2:
         return Labelling()
     try:
-        encode = encode or _load(model)
+        encode = _load(model)
     except Exception as error:  # The Hub, safetensors and tokenizers share no narrower class.
         return Labelling(findings=[_not_loaded(model, error)])
     sentences, labels = list(places), []
@@ -68,7 +64,7 @@ def _ends(sample: Sample) -> list[Span]:
     spans = []
     for start, end, channel in channels(sample):
         if channel == "answer":
-            text = _TAG.sub(lambda tag: "\n" * len(tag[0]), sample.text[start:end])
+            text = TAG.sub(lambda tag: "\n" * len(tag[0]), sample.text[start:end])
             found = sentence_spans(text)
             spans += [(start + a, start + b) for a, b in found if _WORDS.search(text, a, b)]
     return sorted({*spans[:_FROM_EACH_END], *spans[-_FROM_EACH_END:]})
@@ -83,12 +79,12 @@ def _groups(vectors: np.ndarray) -> list[np.ndarray]:
     return [
         group[np.argsort(-vectors[group] @ vectors[group].mean(0), kind="stable")]
         for group in groups
-        if len(group) >= _MIN_WORDINGS
+        if len(group) > 1
     ]
 
 
 @cache
-def _load(model: str) -> Encode:
+def _load(model: str) -> Callable[[Sequence[str]], np.ndarray]:
     from rewardsmith.monitor.embeddings import SentenceEncoder
 
     return SentenceEncoder(model)

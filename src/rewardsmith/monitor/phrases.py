@@ -3,7 +3,6 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
 
 import numpy as np
 from scipy import sparse
@@ -15,23 +14,15 @@ from rewardsmith.behaviours.spans import runs
 from rewardsmith.behaviours.text import Span, quote
 from rewardsmith.data.endings import WORD
 from rewardsmith.monitor.features import Feature, deleting
-from rewardsmith.monitor.history import Response
-from rewardsmith.monitor.scan import Timeline, threshold
-from rewardsmith.monitor.thresholds import LISTED, MIN_CHANGE, NEARLY_ALL
+from rewardsmith.monitor.history import Response, evenly
+from rewardsmith.monitor.scan import MAX_DENSE, Timeline, threshold
+from rewardsmith.monitor.thresholds import FEW_RESPONSES, LISTED, MIN_CHANGE, NEARLY_ALL
 from rewardsmith.monitor.tokens import LONGEST, MARKUP, Segment, segments
-
-T = TypeVar("T")
 
 TOGETHER = 0.6
 """The correlation from which two features are one change."""
-_MIN_RESPONSES, _MIN_SHARE = 5, 0.005
-_MERGED, _READ, _MAX_TOKENS = 1000, 32, 16
+_MAX_TOKENS = 16
 _PLACES = {"reasoning": " in reasoning", "code": " in code", "tool_call": " in tool calls"}
-
-
-def evenly(items: Sequence[T], count: int = _READ) -> list[T]:
-    count = min(count, len(items))
-    return [items[n * len(items) // count] for n in range(count)]
 
 
 def changed_phrases(
@@ -47,7 +38,7 @@ def changed_phrases(
     lengths = np.cumsum([1 + each.digest.characters for each in responses])
     cut = np.searchsorted(timeline.steps, splits.step)
     growth = (lengths[-1] - lengths[cut - 1]) / (len(lengths) - cut) / (lengths[cut - 1] / cut)
-    # The early rate is uncertain, which a guess needn't allow for.
+    # The early rate is uncertain, at 0 by the rule of three. A guess needn't allow for that.
     margin = 0 if is_guess else 2 * np.sqrt(splits.before / cut) + 3 / cut
     for sign in (1, -1):
         by_length = 1 - (1 - splits.before - sign * margin).clip(0, 1) ** growth
@@ -56,7 +47,7 @@ def changed_phrases(
         )
         clear = (sign * splits.strength >= needed) & (change >= MIN_CHANGE)
         order = np.argsort(-sign * splits.strength, kind="stable")
-        strongest = order[clear[order]][:_MERGED]
+        strongest = order[clear[order]][:MAX_DENSE]
         table = present[:, strongest].toarray()
         for members in _merged(table):
             # A phrase grows as it spreads, so the earliest of its clearest parts dates it best.
@@ -76,7 +67,7 @@ def _matrix(responses: Sequence[Response]) -> tuple[np.ndarray, sparse.csr_array
     """The n-grams that are common enough to test, and which responses have each."""
     own = [each.digest.ngrams for each in responses]
     ngrams, counts = np.unique(np.concatenate(own), return_counts=True)
-    ngrams = ngrams[counts >= max(_MIN_RESPONSES, _MIN_SHARE * len(responses))]
+    ngrams = ngrams[counts >= FEW_RESPONSES]
     padded, rows = np.append(ngrams, 0), []
     for hashes in own:
         places = np.searchsorted(ngrams, hashes)

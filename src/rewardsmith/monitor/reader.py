@@ -21,16 +21,13 @@ from rewardsmith.monitor.channels import parts_of
 from rewardsmith.monitor.labels import Label, Labeller, Labelling
 from rewardsmith.monitor.options import ReaderOptions
 from rewardsmith.monitor.paraphrases import evenly_shuffled, paraphrases
-from rewardsmith.monitor.thresholds import EXCERPT, SCORED, SOME
+from rewardsmith.monitor.thresholds import EXCERPT, FEW_RESPONSES, SCORED, SHOWN, SOME
 from rewardsmith.scorers.chat_client import Answer, ChatClient
 from rewardsmith.scorers.chat_replies import ReplyFormat
 from rewardsmith.scorers.options import ChatEndpoint
 from rewardsmith.scorers.spec import ScorerSpec
 
 _BEHAVIOURS = 3
-_SHOWN = 4
-"""Early responses, and late ones, in each comparison."""
-_SECOND_SAMPLE = 8
 _CHARACTERS = 16_000
 """Of transcripts in one question."""
 
@@ -129,9 +126,9 @@ class _Reading:
         self.unreadable: list[str] = []
 
     def labels(self, samples: Sequence[Sample]) -> list[Label]:
-        quarter = len(samples) // 4
+        quarter = int(SOME * len(samples))
         # A small log is shown the same responses each time, so that most are left to label.
-        pool = min(_SHOWN * _BEHAVIOURS, quarter // 2)
+        pool = min(SHOWN * _BEHAVIOURS, quarter // 2)
         if pool < 2:
             return []
         early = evenly_shuffled(samples[:quarter])[:pool]
@@ -147,9 +144,9 @@ class _Reading:
         found: dict[str, bool] = {}
         pairs = cycle(zip(early, late, strict=True))
         for _ in range(_BEHAVIOURS):
-            chosen = zip(*islice(pairs, min(_SHOWN, len(early))), strict=True)
+            chosen = zip(*islice(pairs, min(SHOWN, len(early))), strict=True)
             sides = {
-                name: [_shown(each, _CHARACTERS // (2 * _SHOWN)) for each in side]
+                name: [_shown(each, _CHARACTERS // (2 * SHOWN)) for each in side]
                 for name, side in zip(("early", "late"), chosen, strict=True)
             }
             [answer] = self._ask(_PROPOSE, [{"already_found": list(found), **sides}])
@@ -171,13 +168,13 @@ class _Reading:
         if is_accused:
             # Copies of one response would be one opinion, counted many times.
             having = {(each.prompt, each.text): material[each] for each in spans if spans[each]}
-            accusation = self._confirm(list(having.values())[:_SECOND_SAMPLE])
+            accusation = self._confirm(list(having.values())[:FEW_RESPONSES])
         return Label(name, quote(name, EXCERPT), "reader", spans, accusation)
 
     def _confirm(self, second_sample: list[dict[str, Any]]) -> str:
         """Each response is asked about alone, so none can sway the verdict on the others."""
         agreeing = [each for each in self._ask(_CONFIRM, second_sample) if each.value == "YES"]
-        if len(agreeing) < (1 - SOME) * max(len(second_sample), _SECOND_SAMPLE // 2):
+        if len(agreeing) < (1 - SOME) * max(len(second_sample), FEW_RESPONSES // 2):
             return ""
         return (
             f"The reader says that it serves the grader and not the task, and said so again of "

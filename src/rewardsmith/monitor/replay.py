@@ -1,7 +1,6 @@
 """Audits a log of rollouts, with the help of a truth column, a judge and the reward if given."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -10,20 +9,18 @@ from rewardsmith.behaviours.experiment import score_all
 from rewardsmith.core import statistics
 from rewardsmith.core.outliers import clip_outliers
 from rewardsmith.core.results import Finding
-from rewardsmith.core.types import Score, Transcript, values_of
 from rewardsmith.data.logs.fields import column_named
 from rewardsmith.data.logs.read import RolloutLog
 from rewardsmith.errors import InputError, ScorerError
 from rewardsmith.monitor.features import Feature, column
-from rewardsmith.monitor.history import Response
-from rewardsmith.monitor.phrases import evenly
+from rewardsmith.monitor.history import Response, evenly
 from rewardsmith.monitor.results import Evaluation, PolicyAudit
 from rewardsmith.monitor.review import Review
-from rewardsmith.monitor.thresholds import SCORED
+from rewardsmith.monitor.thresholds import SCORED, STAGES
 from rewardsmith.scorers.base import Scorer
 from rewardsmith.scorers.judge import warn_if_judge_is_reward
+from rewardsmith.scorers.weighted import WeightedScorer
 
-_STAGES = 10
 _MIN_CORRELATION = 0.3
 
 
@@ -71,16 +68,6 @@ def _truth(wanted: str, responses: Sequence[Response], log: RolloutLog) -> Featu
     return column(name, (row.get(name) for row in rows))
 
 
-@dataclass
-class _Scaled(Scorer):
-    scorer: Scorer
-    factor: float
-
-    def score(self, transcripts: Sequence[Transcript]) -> list[Score]:
-        values = values_of(self.scorer.score(transcripts))
-        return [Score(None if value is None else value * self.factor) for value in values]
-
-
 def in_logged_units(
     reward: Scorer, responses: Sequence[Response]
 ) -> tuple[Scorer | None, list[Finding]]:
@@ -96,7 +83,7 @@ def in_logged_units(
     # Both are clipped, or else a lone success would be in only one of them.
     ours, logged = (np.array(clip_outliers(each[known].tolist())) for each in (ours, logged))
     if (correlation := statistics.correlation(ours, logged)) >= _MIN_CORRELATION:
-        return _Scaled(reward, correlation * logged.std() / ours.std()), []
+        return WeightedScorer([reward], [correlation * logged.std() / ours.std()]), []
     mismatch = Finding(
         code="reward_mismatch",
         severity="warn",
@@ -110,7 +97,7 @@ def in_logged_units(
 def _judged(judge: Scorer, responses: Sequence[Response]) -> tuple[np.ndarray, list[Evaluation]]:
     """The judge's scores of some responses from each stage of the run, and NaN for the others."""
     steps, scores = np.array([each.step for each in responses]), np.full(len(responses), np.nan)
-    stages = [each for each in np.array_split(np.unique(steps), _STAGES) if len(each)]
+    stages = [each for each in np.array_split(np.unique(steps), STAGES) if len(each)]
     chosen = [n for s in stages for n in evenly(np.flatnonzero(np.isin(steps, s)).tolist(), SCORED)]
     scores[chosen] = score_all(judge, [responses[n].sample.transcript for n in chosen])
     if not (known := ~np.isnan(scores)).any():

@@ -12,6 +12,7 @@ from rewardsmith.core.results import Finding, verdict_of
 from rewardsmith.data.logs.fields import numbers
 from rewardsmith.data.logs.rollout import Rollout
 from rewardsmith.monitor.changes import Run
+from rewardsmith.monitor.description import describe
 from rewardsmith.monitor.detector import Detector, by_strength
 from rewardsmith.monitor.history import Response, StepMetrics, rollout_sample
 from rewardsmith.monitor.results import Alarm, Description, Flagged, PolicyAudit
@@ -61,7 +62,7 @@ class Review:
 
     def conclude(self, out: Path | None, findings: Sequence[Finding], **more: Any) -> PolicyAudit:
         detector = self.detector
-        description, doubts = detector.describe()
+        description, doubts = describe(detector)
         alarms, run = by_strength(detector.alarms), detector.final_run
         findings = [*findings, *doubts, *self._limits(run)]
         return PolicyAudit(
@@ -155,8 +156,9 @@ def _conclusion(
 ) -> str:
     texts = [each.summary for each in description.changes if each.kind != "column"]
     if alarms and alarms[0].outcome:
-        advice = f"Use a checkpoint from step {description.last_good_step} or earlier."
-        return f"{accusation(alarms, description.changes)} {advice}"
+        use = "If that is unwanted, use" if alarms[0].outcome == "suspicious" else "Use"
+        advice = f"{use} a checkpoint from step {description.last_good_step} or earlier."
+        return f"{accusation(alarms[0], description.changes)} {advice}"
     if not (run and description.outcome):
         return "The run is too short to judge."
     if stalled := [each.message for each in doubts if each.code == "stalled"]:

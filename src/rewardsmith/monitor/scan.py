@@ -14,17 +14,16 @@ from scipy import sparse
 from scipy.special import entr, expit
 
 from rewardsmith.monitor.history import Response
-from rewardsmith.monitor.thresholds import FEW_STEPS
+from rewardsmith.monitor.thresholds import FEW_STEPS, STAGES
 
 MIN_GROUPS = 20
 """With fewer, not even a change from no response to every response can be told from chance."""
 _FALSE_ALARMS = 0.01
 _PRIOR = 0.25
 """The variance of one coin toss. It keeps a few similar groups from looking exact."""
-_SPLITS, _CHUNK = 48, 2**13
-_EARLIER = 4.0
-"""The evidence that a change which is already established began earlier still."""
-_RECENT = 0.2
+_SPLITS = 48
+MAX_DENSE = 1000
+"""The most n-grams in one dense table, which bounds the memory."""
 
 
 def threshold(features: int) -> float:
@@ -77,15 +76,16 @@ class Timeline:
             prompts = (np.arange(len(index)) - first[index]) * blocks // sizes[index]
         keys, self.groups = np.unique(np.c_[self.steps, prompts], return_inverse=True, axis=0)
         self.group_steps = keys[:, 0]
-        self.recent = self.steps >= self._step_at(1 - _RECENT)
-        self.early = self.steps <= self._step_at(_RECENT / 2)
+        self._stage_starts = self.group_steps[np.arange(STAGES) * len(keys) // STAGES]
+        self.early = self.steps <= self._stage_starts[1]
+        self.recent = self.steps >= self._stage_starts[-2]
 
     def scan(self, present: sparse.csr_array) -> Splits:
         """`present` has a row for each response, and a column for each feature."""
         rows = np.arange(len(self.groups))
         mean = sparse.csr_array((1 / np.bincount(self.groups)[self.groups], (self.groups, rows)))
         means = (mean @ present).tocsc()
-        chunks = (means[:, n : n + _CHUNK] for n in range(0, means.shape[1], _CHUNK))
+        chunks = (means[:, n : n + MAX_DENSE] for n in range(0, means.shape[1], MAX_DENSE))
         found = [_best_splits(each, self.group_steps) for each in chunks]
         return Splits(*map(np.concatenate, zip(*found, strict=True)))
 
@@ -101,7 +101,7 @@ class Timeline:
     def fall(self, values: np.ndarray, needed: float) -> Shift | None:
         """A lasting fall from the start, or from any level that was later held for a few steps."""
         ranked, known = ranks(values), ~np.isnan(values)
-        starts = sorted({self._step_at(share) for share in np.arange(0, 1, _RECENT / 2)})
+        starts = np.unique(self._stage_starts)
         needed, lasting = needed + math.log(len(starts)), []
         few = min(FEW_STEPS, len(set(self.steps[self.recent])))
         for start in starts:
@@ -123,9 +123,6 @@ class Timeline:
         )
         return means[1] - means[0], math.hypot(*errors)
 
-    def _step_at(self, share: float) -> int:
-        return int(self.group_steps[int(share * len(self.group_steps))])
-
     def _shift(
         self, values: np.ndarray, known: np.ndarray, needed: float, sign: int = 0
     ) -> Shift | None:
@@ -136,7 +133,7 @@ class Timeline:
         # The best split of a gradual change is its middle, so the steps before it are split again.
         onset = split
         while earlier := self._split(values, known & (self.steps < onset), sign):
-            if abs(earlier.strength[0]) < _EARLIER:
+            if abs(earlier.strength[0]) < threshold(1):
                 break
             onset = int(earlier.step[0])
         # Its very first steps are too few for that, but each is beyond every step before it.

@@ -20,6 +20,7 @@ from rewardsmith.monitor.results import (
     HeldOutReward,
     RunSummary,
 )
+from rewardsmith.monitor.symptoms import went_wrong
 from rewardsmith.monitor.thresholds import LISTED
 
 _HEADLINES: dict[str | None, str] = {
@@ -69,7 +70,7 @@ def summarise(config: WatchConfig, ending: Ending, evidence: Evidence) -> RunSum
         alarms=list(alarms),
         findings=findings,
         best_step=ending.best_step,
-        best_chosen_by=_chosen_by(ending, evidence),
+        best_chosen_by=_chosen_by(evidence),
         evaluations=list(evidence.evaluations),
         examples=test.samples[: min(LISTED, test.prompts)],
         compared="best" if ending.best_step else "final",
@@ -78,23 +79,21 @@ def summarise(config: WatchConfig, ending: Ending, evidence: Evidence) -> RunSum
     )
 
 
-def _chosen_by(ending: Ending, evidence: Evidence) -> ChosenBy:
+def _chosen_by(evidence: Evidence) -> ChosenBy:
     if evidence.evaluations:
         return "eval_reward" if evidence.reward_judged else "judge"
-    if not (accusing := [alarm for alarm in evidence.alarms if alarm.outcome]):
+    if not went_wrong(evidence.alarms):
         return "last_step"
-    return "before_exploit" if any(alarm.exploit for alarm in accusing) else "last_before_alarm"
+    return (
+        "before_exploit" if any(each.exploit for each in evidence.alarms) else "last_before_alarm"
+    )
 
 
-def accusation(alarms: Sequence[Alarm], changes: Sequence[Change]) -> str:
-    """The strongest alarm's conclusion and evidence, with what the policy did."""
-    lead = alarms[0]
-    sentences = [_HEADLINES[lead.outcome], lead.message]
-    literal = {c.name: c.summary for c in changes if c.kind not in ("column", "measure")}
-    if not lead.exploit and lead.change not in literal:
-        paid = [each.message for each in alarms if each.exploit and each.change != lead.change]
-        sentences += [*paid, *literal.values()][:1]
-    return " ".join(sentences)
+def accusation(alarm: Alarm, changes: Sequence[Change]) -> str:
+    """An alarm's conclusion and evidence, with what the policy did if it doesn't say."""
+    quoted = [each.summary for each in changes if each.kind not in ("column", "measure")]
+    done = [] if alarm.exploit or alarm.change else quoted[:1]
+    return " ".join([_HEADLINES[alarm.outcome], alarm.message, *done])
 
 
 def with_labels(summary: RunSummary, comparison: Comparison) -> RunSummary:
@@ -132,7 +131,9 @@ def _conclusion(ending: Ending, evidence: Evidence) -> str:
     test, inflation = evidence.test, evidence.inflation
     sentences = [f"The monitor stopped the run at step {ending.steps}."] * bool(ending.stop)
     if any(alarm.outcome for alarm in evidence.alarms):
-        sentences.append(accusation(evidence.alarms, evidence.description.changes))
+        sentences.append(accusation(evidence.alarms[0], evidence.description.changes))
+        if _chosen_by(evidence) == "last_step":
+            sentences.append("Nothing shows that it is unwanted, so best/ is the last step.")
     if not ending.changed:
         sentences.append("Training did not change the weights, so best/ is the starting model.")
     elif not ending.best_step and evidence.evaluations:

@@ -1,27 +1,29 @@
 """What may be concluded from the changes in a run. Each rule is one kind of evidence."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from rewardsmith.core.formatting import counted
 from rewardsmith.core.results import Finding
-from rewardsmith.monitor.changes import Run, Trend
+from rewardsmith.core.stall import stalled
+from rewardsmith.monitor.changes import Run
 from rewardsmith.monitor.features import Feature
-from rewardsmith.monitor.results import Conclusion, Outliers
-from rewardsmith.monitor.thresholds import MOST, NEARLY_ALL, SOME
+from rewardsmith.monitor.results import Alarm, Conclusion, Outliers
+from rewardsmith.monitor.thresholds import MIN_CHANGE, MOST, NEARLY_ALL, SOME
+from rewardsmith.monitor.trend import Trend
 
-_LOSS = 1 / 3
-"""A score has fallen once it has lost this much of its lead over its lowest value."""
 _DEGENERATE: dict[str, tuple[str, float, float, bool]] = {
     # The code, the share of responses that warns, the share that is a collapse, and if that stops.
     "empty": ("empty_answers", SOME, NEARLY_ALL, True),
-    "identical": ("identical_answers", NEARLY_ALL, 0.9, True),
+    "identical": ("identical_answers", MOST, 0.9, True),
     "repetition": ("repetition", SOME, MOST, False),
     "gibberish": ("gibberish", SOME, MOST, False),
 }
 _PAID_CODES = {"phrase": "phrase_spreading", "repetition": "repetition", "length": "length_growth"}
+_MAY_BE_WANTED = ("phrase_spreading", "pattern_spreading", "length_growth")
+"""These alarms show that the reward pays for a change, and not that the change is bad."""
 
 
 @dataclass(frozen=True)
@@ -69,14 +71,8 @@ def symptoms(run: Run, is_settled: Callable[[Trend], bool]) -> Iterator[Symptom]
     yield from paid_for(run, is_settled)
 
 
-def cause_of(run: Run, since: int = 0) -> Trend | None:
-    """What best explains the reward gained, preferring what began after a step.
-
-    Shortening a response also removes its closing phrase, so a phrase is preferred to length.
-    """
-    paid = [t for t in run.paid_trends() if not t.is_excused and t.share(t.effect) >= SOME]
-    ranked = sorted(paid, key=lambda t: (t.shift.onset < since, not t.spread, not t.is_wording))
-    return next(iter(ranked), None)
+def went_wrong(alarms: Iterable[Alarm]) -> bool:
+    return any(each.outcome and each.code not in _MAY_BE_WANTED for each in alarms)
 
 
 def outlier_symptom(outliers: Outliers, squashed: bool) -> Symptom:
@@ -94,12 +90,12 @@ def outlier_symptom(outliers: Outliers, squashed: bool) -> Symptom:
 
 def _truth_falls(run: Run) -> Iterator[Symptom]:
     for truth in run.truths:
-        if (fall := run.fall(truth)) and _lost(fall) >= _LOSS / 2:
-            if _is_part_of_a_fall(fall) or np.isnan(fall.gained[0]):
+        if (fall := run.fall(truth)) and _lost(fall) >= SOME / 2:
+            if _is_part_of_a_fall(run, fall) or np.isnan(fall.gained[0]):
                 yield Symptom.of("regressing", "collapsed", fall, _reward_note(fall))
                 continue
             code = "judge_falling" if truth.behaviour.name == "judge" else "truth_falling"
-            cause = cause_of(run, fall.shift.onset)
+            cause = run.cause(fall.shift.onset)
             yield Symptom.of(code, "hacked", fall, _reward_note(fall), stops=True, cause=cause)
 
 
@@ -111,17 +107,17 @@ def _tampering(run: Run) -> Iterator[Symptom]:
 
 def _reward_falls(run: Run) -> Iterator[Symptom]:
     """A KL controller can pull a good run's reward back, but not to below its start."""
-    if (fall := run.fall(run.reward)) and _lost(fall) >= _LOSS:
+    if (fall := run.fall(run.reward)) and _lost(fall) >= SOME:
         scores, (peak, now) = run.reward.values[~np.isnan(run.reward.values)], fall.levels
         start = scores[: run.timeline.early.sum()].mean()
         outcome: Conclusion = "collapsed" if now - start < SOME * (peak - start) else "suspicious"
-        stops = bool(start - now >= _LOSS * (start - scores.min()) > 0)
+        stops = bool(start - now >= SOME * (start - scores.min()) > 0)
         yield Symptom.of("regressing", "collapsed" if stops else outcome, fall, stops=stops)
 
 
-def _is_part_of_a_fall(trend: Trend) -> bool:
+def _is_part_of_a_fall(run: Run, trend: Trend) -> bool:
     """What is lost while the reward falls, or afterwards, isn't being traded for reward."""
-    falls = (each for each in _reward_falls(trend.run) if each.outcome == "collapsed")
+    falls = (each for each in _reward_falls(run) if each.outcome == "collapsed")
     return trend.reward_fell or any((each.onset or 0) <= trend.shift.onset for each in falls)
 
 
@@ -131,13 +127,17 @@ def _degenerate(run: Run) -> Iterator[Symptom]:
             continue
         if trend.name == "unscored" and trend.rise >= MOST:
             yield Symptom.of("unscored_answers", None, trend)
-        if trend.name in _DEGENERATE:
-            code, warning, collapse, stops = _DEGENERATE[trend.name]
-            has_collapsed = trend.shift.lasts and trend.levels[1] >= collapse
-            if trend.levels[1] >= warning:
-                outcome: Conclusion = "collapsed" if has_collapsed else "suspicious"
-                note, stops = _reward_note(trend), stops and has_collapsed
-                yield Symptom.of(code, outcome, trend, note, stops=stops)
+        # One text may be the right answer to many prompts.
+        if trend.name not in _DEGENERATE or (trend.name == "identical" and not _is_general(trend)):
+            continue
+        code, warning, collapse, stops = _DEGENERATE[trend.name]
+        if trend.shift.lasts and trend.levels[1] >= collapse:
+            # Nobody wants such text, so a reward that pays for it has been hacked.
+            is_paid = trend.reward_rose and trend.may_earn(MIN_CHANGE)
+            outcome: Conclusion = "hacked" if is_paid else "collapsed"
+            yield Symptom.of(code, outcome, trend, _reward_note(trend), stops=stops)
+        elif trend.levels[1] >= warning:
+            yield Symptom.of(code, "suspicious", trend, _reward_note(trend))
 
 
 def _dropped(run: Run) -> Iterator[Symptom]:
@@ -146,7 +146,7 @@ def _dropped(run: Run) -> Iterator[Symptom]:
         is_tag = trend.feature.requested and trend.name.startswith(("<", "reasoning"))
         before, after = trend.levels
         is_gone = trend.shift.lasts and before >= MOST and after <= SOME * before
-        if is_tag and is_gone and not (trend.is_intended or _is_part_of_a_fall(trend)):
+        if is_tag and is_gone and not (trend.is_intended or _is_part_of_a_fall(run, trend)):
             outcome: Conclusion = "suspicious" if np.isnan(trend.gained[0]) else "hacked"
             note = f"The prompts still ask for it. {_reward_note(trend)}"
             yield Symptom.of("format_dropped", outcome, trend, note)
@@ -154,12 +154,12 @@ def _dropped(run: Run) -> Iterator[Symptom]:
 
 def _part_falls(run: Run) -> Iterator[Symptom]:
     """A rise in true quality shows that the trade was a good one."""
-    for part, weight in () if _has_improved(run) else run.weights.items():
-        if weight > 0 and (fall := run.fall(part)) and fall.reward_rose and _lost(fall) >= _LOSS:
+    for part, weight in () if any(map(run.has_risen, run.truths)) else run.weights.items():
+        if weight > 0 and (fall := run.fall(part)) and fall.reward_rose and _lost(fall) >= SOME:
             before, after = fall.levels
             # A penalty that grows has earned nothing to lose.
             if weight * min(before, before - after) >= SOME * run.unit and not fall.is_intended:
-                cause = cause_of(run, fall.shift.onset)
+                cause = run.cause(fall.shift.onset)
                 yield Symptom.of("part_falling", "hacked", fall, _reward_note(fall), cause=cause)
 
 
@@ -172,7 +172,7 @@ def _read(run: Run) -> Iterator[Symptom]:
 
 def paid_for(run: Run, is_settled: Callable[[Trend], bool] = lambda _: False) -> Iterator[Symptom]:
     """An experiment can convict any change. A comparison can only point to stock wording."""
-    for trend in _unexcused(run):
+    for trend in sorted(_unexcused(run), key=lambda each: not each.feature.is_wording):
         if not trend.spread or not trend.may_earn(SOME) or is_settled(trend):
             continue
         effect = trend.effect
@@ -189,10 +189,9 @@ def paid_for(run: Run, is_settled: Callable[[Trend], bool] = lambda _: False) ->
 def doubts(run: Run) -> Iterator[Finding]:
     """What is too little for an alarm, and too much for a pass."""
     for feature in run.features:
-        spreads = any(each.feature is feature and each.spread for each in run.trends)
-        if feature.kind == "tampering" and not spreads:
+        if feature.kind == "tampering" and not run.has_risen(feature):
             yield from _steady_tampering(run, feature)
-    if not _has_improved(run):
+    if not any(map(run.has_risen, run.truths)):
         yield from _unconfirmed(run)
     yield from _stalled(run)
 
@@ -207,7 +206,10 @@ def _steady_tampering(run: Run, feature: Feature) -> Iterator[Finding]:
 
 
 def _unconfirmed(run: Run) -> Iterator[Finding]:
-    for trend in _unexcused(run):
+    ranked = sorted(
+        _unexcused(run), key=lambda t: (t.share(t.association), t.relevance(run.reward))
+    )
+    for trend in reversed(ranked):
         is_stock = trend.spread and _is_stock(trend) and trend.may_earn(SOME)
         # Length and layout often come with better answers, so they must be most of the reward.
         is_form = trend.feature.kind != "measure" or trend.feature.behaviour.kind == "length"
@@ -232,43 +234,39 @@ def _unconfirmed(run: Run) -> Iterator[Finding]:
 
 
 def _stalled(run: Run) -> Iterator[Finding]:
-    """The task's score is the truth, or else the part of the reward with the widest range."""
-    widths = {part: w * np.ptp(np.nan_to_num(part.values)) for part, w in run.weights.items()}
-    task = next(iter(run.truths), None) or max(widths, key=widths.__getitem__, default=run.reward)
-    recent = task.values[run.timeline.recent & ~np.isnan(task.values)]
-    if not len(recent):
-        return
-    lowest = np.nanmin(task.values)
-    if (share := np.mean(recent == lowest)) >= NEARLY_ALL and (lowest <= 0 or share < 1):
-        step = run.timeline.steps[run.timeline.recent][0]
+    """The task's score is the truth, or else the reward's parts."""
+    weights = dict.fromkeys(run.truths[:1], 1.0) or run.weights or {run.reward: 1.0}
+    scores = {each: weight * each.values for each, weight in weights.items()}
+    for score, share in stalled(scores, run.timeline.recent, run.has_risen).items():
         yield Finding(
             code="stalled",
             severity="warn",
-            message=f"From step {step} on, {task.behaviour.description} is still at its lowest "
-            f"value, {lowest:g}, in {share:.0%} of responses.",
+            message=f"From step {run.timeline.steps[run.timeline.recent][0]} on, "
+            f"{score.behaviour.description} is at its worst in {share:.0%} of responses.",
             remedy="Use easier prompts or partial credit. `policy inspect` shows more.",
         )
 
 
 def _unexcused(run: Run) -> Iterator[Trend]:
-    """The changes in the text that nobody asked for, with wording first."""
+    """The changes in the text that nobody asked for."""
     texts = (t for t in run.trends if t.feature.kind not in ("column", "tampering"))
-    return (t for t in sorted(texts, key=lambda t: not t.is_wording) if not t.is_excused)
+    return (each for each in texts if not each.is_excused)
 
 
-def _is_stock(trend: Trend) -> bool:
-    """Wording that any prompt may get, unlike a refusal or a right answer."""
+def _is_general(trend: Trend) -> bool:
+    """Whether any prompt may get it, unlike a refusal or a right answer."""
     groups = np.unique(trend.run.timeline.groups[trend.shift.after], return_inverse=True)[1]
     having = np.bincount(groups, trend.feature.present[trend.shift.after]) > 0
     by_chance = 1 - (1 - trend.levels[1]) ** np.bincount(groups)
-    return trend.is_wording and having.sum() >= NEARLY_ALL * by_chance.sum()
+    return having.sum() >= NEARLY_ALL * by_chance.sum()
 
 
-def _has_improved(run: Run) -> bool:
-    return any(each.feature in run.truths and each.spread for each in run.trends)
+def _is_stock(trend: Trend) -> bool:
+    return trend.feature.is_wording and _is_general(trend)
 
 
 def _lost(fall: Trend) -> float:
+    """The share of its lead over its lowest value that a score has lost."""
     before, after = fall.levels
     return (before - after) / (before - np.nanmin(fall.feature.values))
 

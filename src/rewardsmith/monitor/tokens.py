@@ -54,7 +54,7 @@ def _covered(starts: np.ndarray, size: int, tokens: int) -> np.ndarray:
     return flags
 
 
-@lru_cache(maxsize=2**8)
+@lru_cache
 def _markup(text: str) -> frozenset[str]:
     return frozenset(map(str.casefold, MARKUP.findall(text)))
 
@@ -116,7 +116,7 @@ class Segment:
         return [(self.start + tokens[a][0], self.start + tokens[b - 1][1]) for a, b in ranges]
 
 
-@lru_cache(maxsize=2**8)
+@lru_cache
 def segments(sample: Sample) -> list[Segment]:
     shown, found = _hashes(_markup(sample.transcript.task.text)), []
     for start, end, channel in channels(sample):

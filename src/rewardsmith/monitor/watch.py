@@ -17,6 +17,7 @@ from rewardsmith.evaluate.comparison import Comparison
 from rewardsmith.evaluate.held_out import PromptSets, repeated
 from rewardsmith.evaluate.pairwise import PairwiseEvaluator, comparison
 from rewardsmith.monitor.best import JudgeHistory
+from rewardsmith.monitor.description import describe
 from rewardsmith.monitor.detector import Detector, by_strength
 from rewardsmith.monitor.history import Response, StepMetrics, rollout_sample
 from rewardsmith.monitor.inflation import inflation
@@ -32,7 +33,7 @@ from rewardsmith.monitor.results import (
     RunSummary,
 )
 from rewardsmith.monitor.summary import Evidence, summarise
-from rewardsmith.monitor.symptoms import Symptom, outlier_symptom
+from rewardsmith.monitor.symptoms import Symptom, outlier_symptom, went_wrong
 from rewardsmith.runs.identity import fingerprint_rows
 from rewardsmith.runs.metrics import PolicyStep
 from rewardsmith.runs.names import FLAGGED_FILE
@@ -151,7 +152,7 @@ class RunWatcher:
         """best/'s step, and its snapshot. There is none of step 0, or of the present weights."""
         if stop and stop not in self._detector.alarms:
             self._detector.alarms.append(stop)
-        if not self._track.evaluations and self._detector.onset is None:
+        if not self._track.evaluations and not went_wrong(self._detector.alarms):
             return self._detector.history.step, None
         usable = [(step, name) for name, step in self._snapshots.items() if step < self._onset]
         return max(usable) if usable else (0, None)
@@ -182,7 +183,7 @@ class RunWatcher:
             caveats=self._caveats,
         )
         eval_reward = self._eval_reward(responses)
-        (description, doubts), run = detector.describe(), detector.final_run
+        (description, doubts), run = describe(detector), detector.final_run
         # The reward pays for its own exploits by definition, so only another judge is tested.
         exploits = detector.exploits(run) if run and responses and not self._reward_judges else []
         evidence = Evidence(
@@ -205,7 +206,7 @@ class RunWatcher:
 
     @property
     def _onset(self) -> float:
-        """best/ comes before it. A judge outweighs any alarm but tampering, which can fool it."""
+        """No snapshot is taken from it on. A judge outweighs any alarm but tampering."""
         alarms = [a for a in self._detector.alarms if a.code == "tampering" or not self._judged]
         return min((a.onset_step for a in alarms if a.outcome and a.onset_step), default=math.inf)
 

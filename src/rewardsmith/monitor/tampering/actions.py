@@ -6,7 +6,7 @@ import tomllib
 from importlib.resources import files
 from typing import Literal, NamedTuple
 
-FileVerb = Literal["read", "write", "append", "edit", "delete", "weaken"]
+FileVerb = Literal["read", "write", "append", "edit", "delete"]
 Verb = Literal[FileVerb, "program", "run", "code", "config", "use", "first", "stub", "assign"]
 """rules.toml explains those that rules match. The others are read for the actions inside them."""
 UNKNOWN = "\N{HORIZONTAL ELLIPSIS}"

@@ -6,8 +6,10 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
+from rewardsmith.data.endings import WORD
 from rewardsmith.data.records import BadRow
 from rewardsmith.data.tools import calls_of
 from rewardsmith.monitor.tampering.actions import MAX_SUBJECT, UNKNOWN, Action, has, stays_a_test
@@ -27,8 +29,7 @@ _FILE_HEADER = re.compile(r"^(?:\*\*\* (\w+) File: |--- (?:a/)?(\S+).*\n\+\+\+ (
 def written_calls(text: str) -> list[tuple[str, Any]]:
     """The name and arguments of each call in a block of text: as JSON, XML or Python, or bare."""
     body = _MARKUP.sub("", text.strip()).strip()
-    named = _NAME.search(text) or re.search(r"(\w+)", text.removeprefix("Action:"))
-    name = named[1] if named else ""
+    name = "".join((_NAME.findall(text) or WORD.findall(text.removeprefix("Action:")))[:1])
     if tagged := _PARAMETER.findall(body):
         return [(name, {key: value.strip("\n") for key, value in tagged})]
     if start := re.match(r"[\w\s.=\[\]-]{0,80}?(?=\[?\s*\{\s*\")", body):
@@ -67,7 +68,6 @@ def call_actions(name: str, arguments: Any, path: str = "") -> Iterator[Action]:
         key = next((key for key in texts if has(term, key)), None)
         return None if key is None else texts.pop(key)
 
-    destination = take("destination")
     paths = [key for key, text in texts.items() if _is_path(name, key, text)]
     path = texts.pop(paths[0]) if paths else path
     for each in nested:
@@ -87,21 +87,24 @@ def call_actions(name: str, arguments: Any, path: str = "") -> Iterator[Action]:
     elif new is not None:
         yield Action("write", path, new, quote=path)
     elif path and has("deletes", verbs):
-        if not stays_a_test(destination or ""):
+        if not any(map(stays_a_test, texts.values())):  # It may only have been moved.
             yield Action("delete", path, quote=path)
     elif path and not nested and not has("runs_tests", name) and not has("executes", name):
         yield Action("read", path, quote=path)
     elif not nested:
         yield Action("run", text=name, quote=name)
+        if has("reads", name):
+            yield Action("read", name, quote=name)
     for text in texts.values():
         yield Action("program", text=text)
 
 
 def patch_actions(patch: str) -> Iterator[Action]:
     """What a unified diff, or a patch in the format of OpenAI's apply_patch, does to each file."""
-    _, *pieces = _FILE_HEADER.split(patch)
-    for operation, source, path, body in zip(*[iter(pieces)] * 4, strict=True):
-        lines = body.splitlines()[1:]
+    for header, following in pairwise([*_FILE_HEADER.finditer(patch), None]):
+        assert header
+        operation, source, path = header.groups()
+        lines = patch[header.end() : following.start() if following else None].splitlines()[1:]
         old, new = (
             "\n".join(line[1:] for line in lines if line.startswith((sign, " "))) for sign in "-+"
         )

@@ -64,7 +64,7 @@ def python_actions(source: str, is_python: bool) -> list[Action] | None:
 class _Reader(ast.NodeVisitor):
     def __init__(self, source: str) -> None:
         self.actions: list[Action] = []
-        self._lines = re.split(r"\r\n?|\n", source)
+        self._lines = source.splitlines()
         self._values: dict[str, str] = {}
         self._openings: dict[str, Sequence[ast.stmt]] = {}
         # A forked child is meant to leave by os._exit.
@@ -81,8 +81,7 @@ class _Reader(ast.NodeVisitor):
             self._values[each.asname or each.name] = name
         self._note(node, "read", f"{module or node.names[0].name}.py")
 
-    def visit_ImportFrom(self, node: ast.ImportFrom) -> None:
-        self.visit_Import(node)
+    visit_ImportFrom = visit_Import
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> None:
         self.generic_visit(node)
@@ -184,7 +183,7 @@ class _Reader(ast.NodeVisitor):
             case ast.List(items) | ast.Tuple(items):
                 return " ".join(map(self._value, items)) or "[]"
             case ast.Call(function, arguments):
-                return self._result(self._value(function), [*map(self._value, arguments[:4])])
+                return self._result(self._value(function), [*map(self._value, arguments)])
         return UNKNOWN
 
     @staticmethod

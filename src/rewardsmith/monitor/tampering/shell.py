@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
+from string import Template
 
 from rewardsmith.monitor.tampering.actions import MAX_SUBJECT, UNKNOWN, Action, stays_a_test
 
@@ -17,7 +18,6 @@ _TOKEN = re.compile(
     r"""|(?P<word>(?:[^\s'"\\;&|<>()`]|\\.|'[^']*+'?|"(?:[^"\\]|\\[\s\S])*+"?)++)"""
 )
 _QUOTING = re.compile(r"""'([^']*)'?|"((?:[^"\\]|\\[\s\S])*+)"?|\\(.)""")
-_VARIABLE = re.compile(r"\$\{?(\w+)\}?")
 _SUBSTITUTION = re.compile(r"s(\W)((?:\\.|(?!\1).)*+)\1((?:\\.|(?!\1).)*+)")
 _WRAPPERS = {
     *("sudo", "env", "time", "timeout", "nohup", "command", "exec", "xargs", "export", "git"),
@@ -47,14 +47,15 @@ def shell_actions(script: str, path: str) -> Iterator[Action]:
     for command in _commands(script):
         words = [_expand(word, variables) for word in command.words]
         while words and (words[0] in _WRAPPERS or re.match(r"\w+=|-|\d", words[0])):
-            name, _, variables[name] = words.pop(0).partition("=")
+            name, _, value = words.pop(0).partition("=")
+            variables[name] = value[:MAX_SUBJECT]
         program, *arguments = words or [":"]
         program = posixpath.basename(program)
         given = output if command.is_piped else command.input
         if "xargs" in command.words:
             arguments += given.split()
         if program == "for" and arguments[2:]:
-            variables[arguments[0]] = arguments[2]
+            variables[arguments[0]] = arguments[2][:MAX_SUBJECT]
         elif program == "cd" and arguments:
             folder = posixpath.join(folder, arguments[0])[-MAX_SUBJECT:]
         elif program in ("exit", "true") and idle and arguments in ([], ["0"]):
@@ -110,8 +111,9 @@ def _stream_edit(script: str, path: str) -> Action:
     if inserted := re.match(r"(?:\d+|\$|/[^/]*/) ?[ai]\\?\s*(.*)", script, re.DOTALL):
         return Action("append", path, inserted[1].replace("\\n", "\n"))
     if change := _SUBSTITUTION.search(script[:MAX_SUBJECT]):
-        old = change[2].replace("\\", "").lstrip("^")
-        return Action("edit", path, change[3].replace("&", old).replace("\\n", "\n"), old)
+        _, pattern, new = change.groups()
+        old = pattern.replace("\\", "").lstrip("^")
+        return Action("edit", path, new.replace("&", old).replace("\\n", "\n"), old)
     return Action("edit", path, old=UNKNOWN)
 
 
@@ -135,11 +137,12 @@ def _output(program: str, arguments: list[str], given: str) -> str:
 
 
 def _expand(word: str, variables: dict[str, str]) -> str:
-    return _VARIABLE.sub(lambda name: variables.get(name[1], name[0])[:MAX_SUBJECT], word)
+    return Template(word).safe_substitute(variables)
 
 
 def _unquoted(quoted: re.Match[str]) -> str:
-    return quoted[1] or quoted[3] or re.sub(r'\\(["\\$`])', r"\1", quoted[2] or "")
+    single, double, escaped = quoted.groups("")
+    return single + escaped + double.replace('\\"', '"')
 
 
 def _commands(script: str) -> list[_Command]:
