@@ -67,7 +67,7 @@ def test_a_function_gets_its_columns_and_the_suite_is_skipped(function, jsonl):
     ]
     audit = rewardsmith.reward_audit(function("checked"), data=jsonl(rows))
     assert (audit.accuracy, len(audit.probes)) == (1, 9)
-    assert list(audit.skipped) == ["the bundled suite"]
+    assert list(audit.skipped) == ["the search for shortcuts", "the bundled suite"]
     assert [f.severity for f in audit.findings if f.code == "check_skipped"] == ["info"]
 
 

@@ -55,6 +55,7 @@ def test_a_comparison_is_labelled_from_the_keyboard(label, page, markup, out, tm
     page.goto(url)
 
     def press(key, labelled):
+        page.evaluate("lastPress.time -= 1000")  # The time that it takes to read a pair.
         page.keyboard.press(key)
         page.get_by_text(f"{labelled} of 4 labelled").wait_for()
         assert len(out.read_text().splitlines()) == labelled

@@ -125,7 +125,7 @@ def test_an_audit_that_reaches_the_cap_does_not_pass(rubric, monkeypatch):
     rows = [{"prompt": f"Why {n}?", "chosen": "good", "rejected": "poor"} for n in range(6)]
     audit = rewardsmith.reward_audit(rubric(max_calls=13), data=rows)
     assert audit.verdict == "warn" and "some checks couldn't be run" in audit.summary
-    assert all("max-calls 13" in reason for reason in audit.skipped.values())
+    assert "max-calls 13" in audit.skipped["the bundled suite"]
 
 
 @pytest.mark.parametrize(
