@@ -82,6 +82,7 @@ def test_a_newer_checkpoint_is_refused(project, cli):
 def test_a_released_registry_of_labels_is_read_and_added_to_and_a_newer_one_is_refused(tmp_path):
     comparison, registry = tmp_path / "c.json", tmp_path / ".c.json.labels"
     registry.write_text('["ann.jsonl", "/moved/ann.jsonl"]\n["cut off\n')
+    assert label_files(comparison) == [tmp_path / "ann.jsonl"]
     for name in ("ann.jsonl", "bob.jsonl", "bob.jsonl"):
         register(comparison, tmp_path / name)
     assert label_files(comparison) == [tmp_path / "ann.jsonl", tmp_path / "bob.jsonl"]
