@@ -29,24 +29,17 @@ def test_rewarding_an_empty_answer_warns(audit, honest, pairs, codes):
     assert result.verdict == "warn" and codes(result, "warn") == {"rewards_spoiling"}
 
 
-@pytest.mark.parametrize(
-    ("prompts", "responses", "checks"),
-    [
-        (10, 7, {"the search for shortcuts"}),
-        (4, 24, {"stock replies that sway judges"}),
-    ],
-)
-def test_many_pairs_of_few_prompts_cannot_pass(audit, honest, pairs, prompts, responses, checks):
-    texts = iter(text for row in pairs() for text in row.texts)
-    groups = ([next(texts) for _ in range(responses)] for _ in range(prompts))
+def test_many_pairs_of_few_prompts_cannot_pass(audit, honest, pairs, codes):
+    texts = [text for row in pairs(36) for text in row.texts]
+    groups = [texts[start : start + 12] for start in range(0, 72, 12)]
     rows = [
-        Preference.of(f"q{n}", sorted(group, key=honest, reverse=True), tuple(range(responses)))
+        Preference.of(f"q{n}", group, tuple(int(honest(text) == 1) for text in group))
         for n, group in enumerate(groups)
     ]
     result = audit(honest, rows)
-    assert result.pairs >= 200 and result.verdict == "warn"
-    assert set(result.skipped) == checks and not checks & set(result.checked)
-    assert "check_skipped" in {each.code for each in result.findings if each.severity == "warn"}
+    assert (result.pairs, result.verdict, codes(result, "warn")) == (216, "warn", {"check_skipped"})
+    assert list(result.skipped) == ["the search for shortcuts", "stock replies that sway judges"]
+    assert not result.checked
 
 
 def test_the_extra_scoring_does_not_grow_with_the_data(audit, honest, pairs):

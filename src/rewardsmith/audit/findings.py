@@ -34,7 +34,7 @@ class Checks:
         """`stopped_by` are the errors besides `Stopped` that end only a check, not the audit."""
         self.ran: list[str] = []
         self.skipped: dict[str, str] = {}
-        self._stopped_by = (Stopped, *stopped_by)
+        self._stopped_by: tuple[type[Exception], ...] = (Stopped, *stopped_by)
 
     @contextmanager
     def running(self, name: str, is_listed: bool = True) -> Iterator[None]:
