@@ -32,9 +32,7 @@ def test_two_passes_give_torchs_values_and_gradients(kernel, shape):
             y = model(x)
             (y.sin().sum() + y.sum()).backward()
         results.append([y, inputs.grad, *(weight.grad for weight in model.parameters())])
-    assert (model(x.view(-1, 256)).grad_fn.name() == "_OneDnnLinearBackward") == (
-        kernel == "onednn"
-    )
+    assert (model(x.view(-1, 256)).grad_fn.name() == "_LinearBackward") == (kernel == "onednn")
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-5)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from rewardsmith.backend.compute.settings import Compute
 from rewardsmith.backend.kernels.attention import IMPLEMENTATION, Attention
+from rewardsmith.backend.kernels.cpu.gradients import accumulate_in_place
 from rewardsmith.backend.kernels.cpu.linear import use_matmul_kernel
 from rewardsmith.backend.kernels.cpu.llama import Fused, fuse_blocks
 from rewardsmith.backend.kernels.mixins import add_mixin
@@ -50,6 +51,8 @@ class Backbone:
         if compute.cpu_kernel:
             use_matmul_kernel(model, compute.cpu_kernel)
             fuse_blocks(model)
+        if compute.accumulates_in_place:
+            accumulate_in_place(model)
         for block in _trunk_of(model, trunk_depth):
             add_mixin(block, Skippable)
         for block in blocks_of(model)[trunk_depth:] if checkpointing else ():

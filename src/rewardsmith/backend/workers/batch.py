@@ -34,7 +34,15 @@ class Ragged:
     @classmethod
     def merge(cls, parts: Sequence["Ragged"], indices: Sequence[Sequence[int]]) -> Self:
         """The inverse of `select`: each part's rows go back to its indices."""
-        return cls(restore_order([part.rows for part in parts], indices))
+        rows: dict[int, Tensor] = {}
+        for part, own in zip(parts, indices, strict=True):
+            rows.update(zip(own, part.rows, strict=True))
+        return cls.in_order(rows)
+
+    @classmethod
+    def in_order(cls, rows: Mapping[int, Tensor]) -> Self:
+        """From rows by their index."""
+        return cls(rows[index] for index in range(len(rows)))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -172,13 +180,3 @@ def chunks_within(budget: int, costs: Sequence[int]) -> list[list[int]]:
         chunks[-1].append(index)
         total += cost
     return chunks
-
-
-def restore_order(parts: Iterable[Iterable[Any]], indices: Iterable[Sequence[int]]) -> list[Any]:
-    """Undo a partition: `parts[r][n]` belongs at `indices[r][n]`."""
-    items = {
-        index: item
-        for part, own in zip(parts, indices, strict=True)
-        for index, item in zip(own, part, strict=True)
-    }
-    return [items[index] for index in range(len(items))]

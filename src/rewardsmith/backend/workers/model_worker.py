@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rewardsmith.backend.distributed.controller import PerRank, Remote
 from rewardsmith.backend.distributed.out_of_memory import FOR_TRAINING, needing_memory
+from rewardsmith.backend.kernels.cpu.allocator import release_freed_memory
 from rewardsmith.backend.models.backbone import Backbone
 from rewardsmith.backend.models.classifier import Classifier
 from rewardsmith.backend.models.language_model import LanguageModel
@@ -225,6 +226,7 @@ class ModelWorker(Generic[Model]):
 
 
 def _load_runner(load: Callable[..., Any], *arguments: Any) -> ModelRunner:
+    release_freed_memory()
     with needing_memory("while loading a model", f"a smaller one or, to train, {FOR_TRAINING}"):
         return ModelRunner(load(*arguments))
 

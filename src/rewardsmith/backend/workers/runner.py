@@ -80,7 +80,7 @@ class ModelRunner:
                 flat = self.backbone.call(partial(function, outputs)).cpu()
                 lengths = micro_batch.labels.lengths
                 rows.update(zip(micro_batch.sequences, flat.split(lengths), strict=True))
-            return Ragged(rows[index] for index in range(len(rows)))
+            return Ragged.in_order(rows)
 
         return self._within_memory(work, micro_batches)
 
@@ -94,7 +94,7 @@ class ModelRunner:
             for packed in scoring_passes(self.backbone, trunk, batch):
                 outputs = [r.backbone.call(partial(method, r.model, packed)) for r in runners]
                 rows.update(zip(packed.batch_indices, torch.stack(outputs, 1).cpu(), strict=True))
-            return Ragged(rows[index] for index in range(len(batch)))
+            return Ragged.in_order(rows)
 
         undo = None if self.backbone.shards else lambda: None
         return self.backbone.compute.budgets.shrink_until_it_fits("scoring_tokens", work, undo)
@@ -104,7 +104,7 @@ class ModelRunner:
         rows: dict[int, Tensor] = {}
         for packed in scoring_passes(self.backbone, None, batch):
             rows.update(zip(packed.batch_indices, self.trunk.states(packed), strict=True))
-        return Ragged(rows[index] for index in range(len(batch)))
+        return Ragged.in_order(rows)
 
     def forward_backward(self, micro_batches: list[MicroBatch], loss: Loss, freeze: bool) -> Any:
         work = partial(self._forward_backward, micro_batches, loss, freeze)
@@ -120,6 +120,9 @@ class ModelRunner:
             # Each back end averages over ranks, and we want the sum.
             return value * self.group.size
 
+        if self.backbone.compute.accumulates_in_place and not freeze:
+            for optimizer in self.optimizers.values():
+                optimizer.allocate_gradients()
         engine = self._zero.engine if self._zero and not freeze else None
         with torch.set_grad_enabled(not freeze or bool(self.extra_parameters)):
             for micro_batch in micro_batches:

@@ -94,7 +94,7 @@ class DpoOptions(OfflineTrainingOptions):
         "sigmoid"
     )
     """sigmoid is DPO's own. ipo and length-normalised divide each response's log ratio by its
-    length. The last three are spellings of one loss."""
+    length. length-normalized and sigmoid_norm are other spellings of length-normalised."""
     beta: Positive | None = None
     """How closely the policy is held to the starting model (default: 0.1, or 5 for the
     length-normalised loss)."""

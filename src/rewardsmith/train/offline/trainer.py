@@ -85,8 +85,9 @@ class OfflineTrainer:
         if self._held_out and (number % self._eval_every == 0 or number == self.planned_steps):
             totals = _flat(self._held_out_totals(number))
             measured = self._loss(self._held_out).of_totals(totals)[1].metrics()
-            known = {f"eval_{name}" for name in measured} & OfflineStep.model_fields.keys()
-            metrics = metrics.model_copy(update={name: measured[name[5:]] for name in known})
+            named = {f"eval_{name}": value for name, value in measured.items()}
+            logged = {name: named[name] for name in named.keys() & OfflineStep.model_fields.keys()}
+            metrics = metrics.model_copy(update=logged)
         self.history.append(metrics)
         if not self.alarm and (alarm := collapse_alarm(self.history, self._options.batch_size)):
             log.warning("Step %d: %s %s", number, alarm.message, alarm.remedy)

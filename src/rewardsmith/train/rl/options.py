@@ -131,19 +131,19 @@ class CriticOptions:
 
     _: KW_ONLY
     critic: Literal["separate", "shared"] = "separate"
-    """PPO: a separate critic model, or a value head on the policy."""
+    """A separate critic model, or a value head on the policy."""
     critic_lr: Positive | None = None
-    """PPO: the critic's learning rate (default: twice --lr, and at least 9e-6)."""
+    """The critic's learning rate (default: twice --lr, and at least 9e-6)."""
     critic_warmup: Natural = 0
-    """PPO: initial steps in which only the critic is trained."""
+    """Initial steps in which only the critic is trained."""
     value_clip: Positive = 0.2
-    """PPO: the clip range of the value function."""
+    """The clip range of the value function."""
     value_coef: Positive = 0.1
-    """PPO: the value loss coefficient, for a shared critic."""
+    """The value loss coefficient, for a shared critic."""
     gamma: Fraction = 1.0
-    """PPO: the discount factor."""
+    """The discount factor."""
     gae_lambda: Fraction = 0.95
-    """PPO: GAE's lambda, which trades bias against variance."""
+    """GAE's lambda, which trades bias against variance."""
 
 
 @options

@@ -22,6 +22,12 @@ def reuse_freed_memory(*, sharded: bool) -> None:
         mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_WHEN_SHARDED if sharded else _LARGEST_KEPT)
 
 
+def release_freed_memory() -> None:
+    """Give back what was kept, for work that can't reuse it, such as loading on other threads."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def limit_kernel_caches() -> None:
     """Shrink the kernel caches of oneDNN and torch, which read these variables at first use.
 

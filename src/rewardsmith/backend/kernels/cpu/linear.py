@@ -1,5 +1,6 @@
 """Linear layers that use the fastest matrix product."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,17 +34,23 @@ class FastMatmul(nn.Module):
     kernel: Kernel
     prepacked: Product | None = None
     """It is set while the model decodes."""
+    accumulates = False
+    """Whether the backward pass adds to `weight.grad` itself."""
 
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim != 2:
             return FastMatmul.forward(self, x.flatten(0, -2)).unflatten(0, x.shape[:-1])
         if self.prepacked and 0 < len(x) <= MAX_PREPACKED_ROWS:
             return self.prepacked(x)
-        if self.kernel != "onednn" or not len(x):
+        if not len(x) or not (self.kernel == "onednn" or self.accumulates):
             return nn.functional.linear(x, self.matrix, self.bias)
         if torch.is_grad_enabled():
-            return _OneDnnLinear.apply(x, self.weight, self.bias, isinstance(self, Conv1D))
-        return onednn_product(x, self.matrix, self.bias)
+            return _Linear.apply(x, self.weight, self.bias, self)
+        return self.product(x, self.matrix, self.bias)
+
+    @property
+    def product(self) -> Callable[..., Tensor]:
+        return onednn_product if self.kernel == "onednn" else nn.functional.linear
 
     @property
     def matrix(self) -> Tensor:
@@ -51,23 +58,27 @@ class FastMatmul(nn.Module):
         return self.weight.t() if isinstance(self, Conv1D) else self.weight
 
 
-class _OneDnnLinear(torch.autograd.Function):
+class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: FastMatmul
     ) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        ctx.transposed = transposed
-        return onednn_product(x, weight.t() if transposed else weight, bias)
+        ctx.layer = layer
+        return layer.product(x, layer.matrix, bias)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (grad,), (x, weight) = grads, ctx.saved_tensors
+        (grad,), (x, weight), layer = grads, ctx.saved_tensors, ctx.layer
         needs_x, needs_weight, needs_bias, _ = ctx.needs_input_grad
-        left, right = (x, grad) if ctx.transposed else (grad, x)
+        transposed = isinstance(layer, Conv1D)
+        left, right = (x, grad) if transposed else (grad, x)
+        if needs_weight and layer.accumulates and layer.weight.grad is not None:
+            layer.weight.grad.addmm_(left.t(), right)
+            needs_weight = False
         return (
-            onednn_product(grad, weight if ctx.transposed else weight.t()) if needs_x else None,
-            onednn_product(left.t(), right.t()) if needs_weight else None,
+            layer.product(grad, weight if transposed else weight.t()) if needs_x else None,
+            layer.product(left.t(), right.t()) if needs_weight else None,
             grad.sum(0) if needs_bias else None,
             None,
         )
