@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from rewardsmith.audit.data.results import DataFinding, LengthLimit, Piece, ShownResponse
 from rewardsmith.audit.data.survey import Occurrences
+from rewardsmith.backend.text.inlining import inline_tools
 from rewardsmith.backend.text.markup import added_special_ids
 from rewardsmith.backend.text.refusal import Refused
-from rewardsmith.backend.text.spelling import spell_tools
 from rewardsmith.core.types import Preference, Task, Transcript, as_messages, message_text
 from rewardsmith.data.lengths import Fitted
 
@@ -97,7 +97,7 @@ def as_seen(row: Preference, encoder: "Encoder | None") -> Iterator[ShownRespons
 
 
 def _spelled(response: Transcript) -> list[Piece]:
-    messages = spell_tools(as_messages(response.task.prompt))
+    messages = inline_tools(as_messages(response.task.prompt))
     turns = "".join(f"{turn['role']}: {message_text(turn)}\n" for turn in messages)
     prompt = Piece(kind="text", text=f"{turns}assistant: ")
     return [prompt, Piece(kind="prompt_end"), Piece(kind="text", text=response.text)]

@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any, Self
 
+from rewardsmith.backend.text.inlining import inline_tools
 from rewardsmith.backend.text.markup import (
     FAMILIES,
     Markup,
@@ -16,7 +17,6 @@ from rewardsmith.backend.text.markup import (
     without_closing,
 )
 from rewardsmith.backend.text.settings import pin_template
-from rewardsmith.backend.text.spelling import spell_tools
 from rewardsmith.backend.text.template import ChatTemplate, Conversation
 from rewardsmith.backend.text.tokenizer import (
     context_length,
@@ -112,7 +112,7 @@ class Encoder:
         if self.tokenizer.chat_template:
             return Encoded(self.ids_of(self.for_task(task).render(Conversation(turns, response))))
         # As a batch, because otherwise an empty second text is treated as absent.
-        texts = [Task.of(spell_tools(turns)).text], [Transcript.of(task, response).text]
+        texts = [Task.of(inline_tools(turns)).text], [Transcript.of(task, response).text]
         pair = self.tokenizer(*texts, split_special_tokens=True, verbose=False)
         return Encoded(pair["input_ids"][0], pair.get("token_type_ids", [None])[0])
 

@@ -14,9 +14,9 @@ from functools import cached_property, reduce
 from itertools import combinations
 from typing import Any, Literal, Self
 
+from rewardsmith.backend.text.inlining import INLINERS
 from rewardsmith.backend.text.refusal import Refused
 from rewardsmith.backend.text.settings import template_source, used_kwargs, variables_of
-from rewardsmith.backend.text.spelling import INLINERS
 from rewardsmith.backend.text.thinking import Thinking
 from rewardsmith.core.types import Message
 

@@ -10,7 +10,7 @@ MODULES = (
     *("backend.compute.devices", "backend.kernels.mixins"),
     *("backend.models.classes", "backend.models.precision"),
     *("backend.text.encoder", "backend.text.markup", "backend.text.refusal"),
-    *("backend.text.revisions", "backend.text.settings", "backend.text.spelling"),
+    *("backend.text.revisions", "backend.text.settings", "backend.text.inlining"),
     *("backend.text.template", "backend.text.thinking", "backend.text.tokenizer"),
     *("data.records", "data.tools", "data.turns"),
     *("scorers.base", "scorers.encoding", "scorers.http_client", "scorers.remote"),

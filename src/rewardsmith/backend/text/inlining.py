@@ -7,7 +7,7 @@ from typing import Any
 from rewardsmith.core.types import Message, Task
 
 
-def spell_tools(turns: list[Message]) -> list[Message]:
+def inline_tools(turns: list[Message]) -> list[Message]:
     """Inline tool definitions in the first message, since a template may refuse a system turn."""
     if not turns or not (tools := turns[0].get("tools")):
         return turns
@@ -57,7 +57,7 @@ def _rewritten(turn: Message, without: str, content: str) -> Message:
 
 
 INLINERS = {
-    "tool definitions": spell_tools,
+    "tool definitions": inline_tools,
     "tool calls": _inline_field("tool_calls"),
     "tool results": _inline_results,
     "reasoning": _inline_field("reasoning_content"),
