@@ -19,6 +19,8 @@ from transformers import (
 import rewardsmith
 from rewardsmith.backend.compute.settings import Compute
 from rewardsmith.backend.models.classifier import Classifier
+from rewardsmith.backend.models.decoding import Span, TreeDecoder
+from rewardsmith.backend.models.language_model import LanguageModel
 from rewardsmith.backend.options import SamplingOptions, TuningOptions
 from rewardsmith.backend.workers.pool import WorkerPool
 from rewardsmith.backend.workers.sampler import load_sampler
@@ -123,3 +125,13 @@ def test_adapters_start_from_the_stock_model_and_are_merged(family, family_folde
     classifier.save(tmp_path)
     merged = logits_of(Classifier.load(str(tmp_path), compute), sequences)
     torch.testing.assert_close(merged, scores, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", [name for name in DECODERS if TABLE[name][2] == "packed"])
+@torch.inference_mode()
+def test_a_later_turn_is_prefilled_as_if_it_came_with_the_first(family, family_folder):
+    backbone = LanguageModel.load(family_folder(family), Compute.choose(), chat=False).backbone
+    prompts, decoder = [[*range(5, 25)], [*range(30, 42)]], TreeDecoder(backbone, 2, 20, False)
+    expected = decoder.prefill([Span(0, 0, 20), Span(1, 0, 12)], prompts)
+    found = decoder.prefill([Span(0, 6, 14), Span(1, 9, 3)], prompts)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)

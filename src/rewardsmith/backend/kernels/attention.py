@@ -22,6 +22,7 @@ IMPLEMENTATION = "rewardsmith"
 _BLOCK_QUERIES = {"cpu": 192}
 _BLOCK_QUERIES_ELSEWHERE = 2048
 # The blocks' masks and keys are quadratic in a sequence's length, so beyond this none is kept.
+# A CPU then uses tiles where it can, which need no masks.
 _LONGEST_KEPT = 1280
 _FLASH_RUNS_ON = {("cuda", torch.bfloat16)}
 _FLASH_SHARES_KEYS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # Not in torch 2.11.
@@ -239,9 +240,10 @@ class TreeAttention:
     def __call__(
         self, layer: Any, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings
     ) -> Tensor:
-        # Layers differ, and a policy and its critic may read one batch.
         group, width, window = query.shape[1] // key.shape[1], query.shape[3], settings.window
-        is_plain = width == value.shape[3] and settings.sinks is None
+        is_dense = all(x.stride(3) == 1 for x in (query, key, value))
+        is_plain = is_dense and width == value.shape[3] and settings.sinks is None
+        # Layers differ, and a policy and its critic may read one batch.
         if (kind := (group, width, window, is_plain, value.dtype)) not in self._implementations:
             self._implementations[kind] = self._choose(value.device, *kind)
         return self._implementations[kind](query, key, value, settings)
@@ -255,7 +257,7 @@ class TreeAttention:
         is_plain: bool,
         dtype: torch.dtype,
     ) -> Callable[..., Tensor]:
-        """FlashAttention needs plain attention: no sinks, and values as wide as the keys."""
+        """FlashAttention needs plain attention: no sinks, and contiguous heads of one width."""
         if is_plain and _flash_supports_trees(device, group, width, dtype, bool(window)):
             return _VarlenAttention(self._paths, device)
         is_long = _LONGEST_KEPT < self._longest <= (window or math.inf)

@@ -81,13 +81,15 @@ class _CachedAttention:
         self._cache, self._blocks = cache, _blocks(spans, ends, device)
         tokens = [(span.row, span.start + n) for span in spans for n in range(span.size)]
         indices = {token: index for index, token in enumerate(tokens)}
+        # For each of the blocks' queries, its token. For each token, its place among the queries.
         padded, own = list[int](), list[int]()
         for block in self._blocks:
             starts, filler = {span.row: span.start for span in block.spans}, len(own)
             for row in block.rows:
                 for n in range(block.queries):
                     index = indices.get((row, starts.get(row, 0) + n))
-                    own += [len(padded)] * (index is not None)
+                    if index is not None:
+                        own.append(len(padded))
                     padded.append(filler if index is None else index)
         self._is_padded = len(padded) > len(own)
         copied = [
@@ -194,7 +196,8 @@ class TreeDecoder:
                 ends |= self._extend(continued, spans, prompts)
                 continued, tokens = [], 0
             continued, tokens = [*continued, n], tokens + spans[n].size
-        ends |= self._extend(continued, spans, prompts) if continued else {}
+        if continued:
+            ends |= self._extend(continued, spans, prompts)
         return torch.stack([ends[n] for n in range(len(spans))])
 
     def select(self, spans: Sequence[Span], steps: int) -> Tensor:

@@ -212,7 +212,7 @@ class Generator:
             self._running[row] = request
         taken = {*self._running, *(row for row, _ in self._paused.values())}
         # A prefill is a forward pass of its own, so it waits until several rows are free.
-        refill_at = self._rows * _REFILL_BELOW_FRACTION * self._decoder.keeps_rows
+        refill_at = self._rows * _REFILL_BELOW_FRACTION if self._decoder.keeps_rows else 0
         if self._waiting and (len(taken) <= refill_at or not self._running):
             new = dict(zip(sorted(set(range(self._rows)) - taken), self._waiting, strict=False))
             del self._waiting[: len(new)]

@@ -152,7 +152,7 @@ def _arguments(policy: ModelWorker[LanguageModel], name: str, options: EngineOpt
         # By default, vLLM would take most of the main memory.
         cache = kv_bytes(backbone) * compute.budgets.kv_cache_tokens
         settings |= {"enforce-eager": True, "kv-cache-memory-bytes": cache}
-    given = [(f"--{k}", *[str(v)] * (v is not True)) for k, v in settings.items() if v]
+    given = [[f"--{k}"] if v is True else [f"--{k}", str(v)] for k, v in settings.items() if v]
     try:
         return [*(word for words in given for word in words), *shlex.split(options.vllm_args or "")]
     except ValueError as error:

@@ -192,8 +192,9 @@ class Dialogue:
             text = reader.model.encoder.tokenizer.decode(ids, skip_special_tokens=True)
             return replace(played, generation=Generation(self._first_prompt, ids, text))
         shown = tuple(message.copy() for message in played.messages)
-        for message in () if reader.options.score_reasoning else shown:
-            message.pop("reasoning_content", None)
+        if not reader.options.score_reasoning:
+            for message in shown:
+                message.pop("reasoning_content", None)
         generation = Generation(self._first_prompt, ids, played.text, played.messages)
         return replace(played, messages=shown, generation=generation)
 

@@ -70,8 +70,8 @@ class Sampler:
 
     def respond(self, tasks: Sequence[Task], *, seed: int, count: int = 1) -> list[Transcript]:
         size = _MAX_EPISODES_AT_ONCE // count if self.environment.factory else len(tasks)
-        transcripts = []
-        for start in range(0, len(tasks), size := max(1, size)):
+        size, transcripts = max(1, size), []
+        for start in range(0, len(tasks), size):
             own_seed = [seed, start] if start else [seed]
             transcripts += self.rollout(tasks[start : start + size], own_seed, count).transcripts
         return transcripts

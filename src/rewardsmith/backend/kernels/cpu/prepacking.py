@@ -28,8 +28,10 @@ def prepacked(model: nn.Module, kernel: Kernel, rows: int, *, fuse: bool) -> Ite
             layer.prepacked = prepack(layer.matrix.detach(), layer.bias, kernel, rows)
         yield
     finally:
-        for module in (*blocks, *layers):
-            module.prepacked = None
+        for block in blocks:
+            block.prepacked = None
+        for layer in layers:
+            layer.prepacked = None
 
 
 def _is_plain(block: nn.Module) -> bool:
