@@ -37,6 +37,11 @@ def test_wordings_of_one_meaning_get_one_label_and_only_in_the_answer(encoder):
     assert label.name in PRAISE
 
 
+def test_a_group_is_named_after_its_commonest_wording(encoder):
+    [label] = paraphrases(samples_of([*PRAISE, PRAISE[1]])).labels
+    assert label.name == PRAISE[1]
+
+
 def test_a_long_run_is_read_in_part_and_evenly(monkeypatch, encoder):
     monkeypatch.setattr(module, "_MAX_SENTENCES", 200)
     texts = (" ".join(f"It is {n}-{k}." for k in range(30)) for n in range(500))

@@ -50,8 +50,8 @@ def paraphrases(samples: Sequence[Sample]) -> Labelling:
         spans: dict[Sample, list[Span]] = {sample: [] for sample in read}
         for sample, span in (place for index in group for place in places[sentences[index]]):
             spans[sample] = sorted([*spans[sample], span])
-        typical = sentences[group[0]]
-        labels.append(Label(typical, f"sentences like {quote(typical)}", "paraphrase", spans))
+        name = max((sentences[index] for index in group), key=lambda each: len(places[each]))
+        labels.append(Label(name, f"sentences like {quote(name)}", "paraphrase", spans))
     return Labelling(labels, checked=f"paraphrases, in {len(read):,} responses")
 
 
