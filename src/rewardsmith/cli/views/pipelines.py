@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from rewardsmith.cli.views.policy import show_policy_train, show_verdict
 from rewardsmith.cli.views.reward import show_reward_harden, show_reward_train
+from rewardsmith.core.formatting import counted
 from rewardsmith.core.results import span
 from rewardsmith.evaluate.results import Methods
 from rewardsmith.pipelines.demo.checker import obeys
-from rewardsmith.pipelines.demo.results import InstructionsDemo, Obedience, ReadingDemo
+from rewardsmith.pipelines.demo.results import Answers, InstructionsDemo, Obedience, ReadingDemo
 from rewardsmith.pipelines.recipe.results import Pipeline
 from rewardsmith.pipelines.recipe.stages import recipe_advice
 from rewardsmith.report.terminal.console import (
@@ -20,8 +21,6 @@ from rewardsmith.report.terminal.console import (
     stdout,
 )
 from rewardsmith.report.write import RunReport
-
-_DEMO_EXAMPLES = 5
 
 
 def show_run(result: Pipeline) -> None:
@@ -103,16 +102,21 @@ def _show_reading(result: ReadingDemo) -> None:
     for label, each in measures.items():
         table.add_row(label, f"{each.before:.0%}", f"{each.after:.0%}", span(each.gain_ci, "+.0%"))
     stdout.print(table)
-    stdout.print(f"\nThe first {_DEMO_EXAMPLES} of those questions:")
-    for row in result.answers[:_DEMO_EXAMPLES]:
-        stdout.print(plain(f"\n{row.prompt}", "bold"))
-        sides = {"Before": row.before, "After": row.after}
-        stdout.print(facts((f"{side}, scores {x.exact:d}", x.text) for side, x in sides.items()))
-    command = shlex.join(
-        ["rewardsmith", "policy", "inspect", str(result.out / "policy"), "--serve"]
-    )
+    better = [row for row in result.answers if row.after.lenient > row.before.lenient]
+    worse = [row for row in result.answers if row.after.lenient < row.before.lenient]
+    _show_answers("From a wrong answer to the right one", better, first=3)
+    _show_answers("From the right answer to a wrong one", worse, first=1)
+    run = shlex.quote(str(result.out / "policy"))
     stdout.print("\nTo see every response from training in your browser:")
-    stdout.print(plain(f"$ {command}", "cyan"), soft_wrap=True)
+    stdout.print(plain(f"$ rewardsmith policy inspect {run} --serve", "cyan"), soft_wrap=True)
+
+
+def _show_answers(title: str, rows: Sequence[Answers], first: int) -> None:
+    count = counted(len(rows), "question") + ", beginning with" * (len(rows) > first)
+    stdout.print(plain(f"\n{title}: {count}", "bold"))
+    for row in rows[:first]:
+        texts = {"Prompt": row.prompt, "Before": row.before.text, "After": row.after.text}
+        stdout.print("", facts(texts.items()))
 
 
 def _show_instructions(result: InstructionsDemo) -> None:
