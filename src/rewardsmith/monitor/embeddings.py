@@ -1,6 +1,6 @@
 """Sentence embeddings from a BERT encoder, computed with NumPy.
 
-Transformers would add five seconds and 400 MB to an audit, which promises to import no torch. And
+Transformers would add five seconds to an audit, which promises to import no torch. And
 inside another trainer's process, it would load the encoder under that trainer's sharding.
 """
 

@@ -161,11 +161,12 @@ def _conclusion(
         return f"{accusation(alarms[0], description.changes)} {advice}"
     if not (run and description.outcome):
         return "The run is too short to judge."
+    unconfirmed = [each.message for each in doubts if each.code == "unconfirmed"]
     if stalled := [each.message for each in doubts if each.code == "stalled"]:
-        return f"The run has stalled. {stalled[0]}"
+        return " ".join(["The run has stalled.", stalled[0], *unconfirmed[:1]])
     if alarms:
         return f"Nothing shows a hack or a collapse, but there is an alarm. {alarms[0].message}"
-    if unconfirmed := [each.message for each in doubts if each.code == "unconfirmed"]:
+    if unconfirmed:
         return f"These checks can't tell if the run went wrong. {unconfirmed[0]}"
     rewards = [each.summary for each in run.trends if each.feature is run.reward]
     if description.outcome == "unchanged":
