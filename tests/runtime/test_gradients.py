@@ -8,7 +8,6 @@ from rewardsmith.backend.kernels.cpu import linear
 from rewardsmith.backend.options import TuningOptions
 from rewardsmith.backend.workers.batch import Batch
 from rewardsmith.backend.workers.loading import load_language_model
-from rewardsmith.backend.workers.optimizer import OptimizerConfig
 from rewardsmith.backend.workers.pool import WorkerPool
 from rewardsmith.core.options import ComputeOptions
 from rewardsmith.core.types import TrainingSample
@@ -26,12 +25,15 @@ class Likelihood:
         return outputs.logprobs(1)[0].sum(), 0
 
 
-def trained(folder, tuning, **options):
+def after_backward(folder, tuning, **options):
     pool = WorkerPool.start(ComputeOptions(device="cpu", micro_tokens=5, **options))
     worker = load_language_model(folder, pool, False, tuning, {})
-    # At a rate of 0, every step has the same gradients.
-    worker.add_optimizer("all", OptimizerConfig(dict.fromkeys(worker.backbone.trainable(), 0), 1))
+    worker.forward_backward(BATCH, Likelihood())
     return worker
+
+
+def gradients_of(worker):
+    return {name: weight.grad for name, weight in worker.backbone.trainable().items()}
 
 
 @pytest.mark.parametrize(
@@ -52,23 +54,14 @@ def test_gradients_that_accumulate_in_place_are_autograds(
     monkeypatch.setattr(linear, "_MIN_LINEAR_SIZE", 64)
     folder = save_model(tmp_path, kind, tie_word_embeddings=tied)
     tuning = TuningOptions(activation_checkpointing=checkpointing)
-    stock, fast = trained(folder, tuning, cpu_kernels=False), trained(folder, tuning)
-    stock.forward_backward(BATCH, Likelihood())
-    expected = {name: weight.grad for name, weight in stock.backbone.trainable().items()}
-    weights = fast.backbone.trainable()
-    for _ in range(2):
-        fast.forward_backward(BATCH, Likelihood())
-        found = {name: weight.grad for name, weight in weights.items()}
-        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
-        fast.optimizer_step("all")
+    fast, stock = after_backward(folder, tuning), after_backward(folder, tuning, cpu_kernels=False)
+    torch.testing.assert_close(gradients_of(fast), gradients_of(stock), atol=1e-4, rtol=1e-4)
 
 
-def test_after_the_first_step_autograd_builds_no_dense_gradient_of_a_matrix(tiny, monkeypatch):
+def test_later_micro_batches_build_no_dense_gradient_of_a_matrix(tiny, monkeypatch):
     monkeypatch.setattr("rewardsmith.backend.compute.settings.fastest_kernel", lambda: "torch")
     monkeypatch.setattr(linear, "_MIN_LINEAR_SIZE", 64)
-    worker, built = trained(tiny("llama"), TuningOptions()), []
-    worker.forward_backward(BATCH, Likelihood())
-    worker.optimizer_step("all")
+    worker, built = after_backward(tiny("llama"), TuningOptions()), []
     for weight in worker.backbone.trainable().values():
         weight.register_hook(built.append)
     worker.forward_backward(BATCH, Likelihood())

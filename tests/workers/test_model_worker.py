@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import pytest
@@ -66,6 +66,14 @@ def test_any_loss_mask_gives_the_stock_models_logprobs_and_gradients(tiny, kind,
         torch.testing.assert_close(
             weight.grad, stock.get_parameter(name).grad, atol=1e-4, rtol=1e-3
         )
+
+
+@pytest.mark.parametrize("group_sizes", [None, [1, 1, 1]])
+def test_the_largest_micro_batch_goes_first(tiny, group_sizes):
+    samples = [TrainingSample([n] * n, [False] + [True] * (n - 1)) for n in (5, 7, 6)]
+    batch = replace(Batch.of_samples(samples), group_sizes=group_sizes)
+    cut = load(tiny("llama"), train_tokens=6).runner.local.micro_batches(batch)
+    assert [(each.sequences, each.tokens) for each in cut] == [([1], 6), ([2], 5), ([0], 4)]
 
 
 def test_a_multi_turn_episode_is_one_sample_whose_gaps_get_no_logprobs(tiny):

@@ -132,11 +132,6 @@ class Compute:
     def reduces_gradients(self) -> bool:
         return self.group.size > 1 or self.zero is not None
 
-    @property
-    def accumulates_in_place(self) -> bool:
-        """Whether the CPU kernels may write `.grad`. DDP, FSDP and ZeRO need autograd to."""
-        return self.cpu_kernel is not None and not (self.reduces_gradients or self.sharded)
-
     def make_current(self) -> None:
         """For the optimiser, vLLM and CUDA graphs, which use the current GPU.
 

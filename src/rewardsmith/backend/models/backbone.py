@@ -51,8 +51,9 @@ class Backbone:
         if compute.cpu_kernel:
             use_matmul_kernel(model, compute.cpu_kernel)
             fuse_blocks(model)
-        if compute.accumulates_in_place:
-            accumulate_in_place(model)
+            # DDP, FSDP and ZeRO rely on the hooks that run when autograd adds to a gradient.
+            if not (compute.reduces_gradients or compute.sharded):
+                accumulate_in_place(model)
         for block in _trunk_of(model, trunk_depth):
             add_mixin(block, Skippable)
         for block in blocks_of(model)[trunk_depth:] if checkpointing else ():

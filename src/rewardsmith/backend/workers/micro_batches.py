@@ -28,6 +28,10 @@ class MicroBatch:
     """The indices of the groups' sequences, in order."""
     passes: list[PackedBatch]
 
+    @property
+    def tokens(self) -> int:
+        return sum(packed.inputs["input_ids"].numel() for packed in self.passes)
+
     @cached_property
     def labels(self) -> Ragged:
         """The tokens of the loss mask."""
@@ -52,20 +56,8 @@ class MicroBatch:
 
 
 def micro_batches(backbone: Backbone, trunk: Trunk | None, batch: Batch) -> list[MicroBatch]:
-    budget, inputs = backbone.compute.budgets.train_tokens, batch.model_inputs()
-    if batch.group_sizes is None:
-        passes = _with_trunk_states(backbone.batches(inputs, budget), trunk, batch)
-        cut = [MicroBatch(batch, p.batch_indices, p.batch_indices, [p]) for p in passes]
-        return _pad_with_dummy_batches(cut, backbone, batch)
-    groups, cut = batch.groups, []
-    costs = [sum(backbone.costs([inputs[n].ids for n in group]).values()) for group in groups]
-    for chunk in chunks_within(budget, costs):
-        own = [index for group in chunk for index in groups[group]]
-        renumbered = (
-            replace(packed, batch_indices=[own[n] for n in packed.batch_indices])
-            for packed in backbone.batches([inputs[n] for n in own], math.inf)
-        )
-        cut.append(MicroBatch(batch, chunk, own, [*_with_trunk_states(renumbered, trunk, batch)]))
+    """The largest goes first, so that the others' tensors fit in the memory that it frees."""
+    cut = sorted(_cut(backbone, trunk, batch), key=lambda micro_batch: -micro_batch.tokens)
     return _pad_with_dummy_batches(cut, backbone, batch)
 
 
@@ -76,6 +68,23 @@ def scoring_passes(backbone: Backbone, trunk: Trunk | None, batch: Batch) -> Ite
         return _with_trunk_states(passes, trunk, batch)
     own = list(passes)
     return _pad_passes(own, max(backbone.compute.group.all_gather(len(own))), backbone)
+
+
+def _cut(backbone: Backbone, trunk: Trunk | None, batch: Batch) -> Iterator[MicroBatch]:
+    budget, inputs = backbone.compute.budgets.train_tokens, batch.model_inputs()
+    if batch.group_sizes is None:
+        for packed in _with_trunk_states(backbone.batches(inputs, budget), trunk, batch):
+            yield MicroBatch(batch, packed.batch_indices, packed.batch_indices, [packed])
+        return
+    groups = batch.groups
+    costs = [sum(backbone.costs([inputs[n].ids for n in group]).values()) for group in groups]
+    for chunk in chunks_within(budget, costs):
+        own = [index for group in chunk for index in groups[group]]
+        renumbered = (
+            replace(packed, batch_indices=[own[n] for n in packed.batch_indices])
+            for packed in backbone.batches([inputs[n] for n in own], math.inf)
+        )
+        yield MicroBatch(batch, chunk, own, [*_with_trunk_states(renumbered, trunk, batch)])
 
 
 def _with_trunk_states(

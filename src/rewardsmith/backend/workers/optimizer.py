@@ -51,16 +51,6 @@ class Optimizer:
     def skipped(self) -> Skipped:
         return Skipped(*self._skipped.tolist())
 
-    def allocate_gradients(self) -> None:
-        """Side by side, for the weights that have had gradients before.
-
-        A backward pass would scatter them among the activations that it frees, which leaves holes
-        too small for the next micro-batch.
-        """
-        for weight in self._adam.state:
-            if weight.grad is None:
-                weight.grad = torch.zeros_like(weight)
-
     def step(self, lr_factor: float) -> float:
         """Apply and clear the gradients. Returns their norm before clipping."""
         gradients = [weight.grad for weight in self.parameters.values() if weight.grad is not None]

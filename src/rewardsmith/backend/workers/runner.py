@@ -120,9 +120,6 @@ class ModelRunner:
             # Each back end averages over ranks, and we want the sum.
             return value * self.group.size
 
-        if self.backbone.compute.accumulates_in_place and not freeze:
-            for optimizer in self.optimizers.values():
-                optimizer.allocate_gradients()
         engine = self._zero.engine if self._zero and not freeze else None
         with torch.set_grad_enabled(not freeze or bool(self.extra_parameters)):
             for micro_batch in micro_batches:
