@@ -1,12 +1,16 @@
 import json
+import re
 import runpy
 import shlex
+from pathlib import Path
 
 import pytest
 
+from rewardsmith.cli.views.pipelines import show_demo
 from rewardsmith.core.options import build
 from rewardsmith.pipelines.demo import instructions, notes, reading
 from rewardsmith.pipelines.demo.options import DemoOptions
+from rewardsmith.pipelines.demo.results import Answer, Answers, Improvement, ReadingDemo
 from rewardsmith.pipelines.recipe.stages import plan
 from rewardsmith.train.rl.presets import PRESETS
 
@@ -29,6 +33,7 @@ def verifier(name):
         ("Carlos put it in the shed.", True, True, False),
         ("The ladder is in the car, not in the shed.", True, False, False),
         ("The ladder is in the attic.", False, False, False),
+        ("The ladder in the shed.", True, True, False),
         ("Where is the ladder.", False, False, False),
     ],
 )
@@ -54,13 +59,15 @@ def test_nothing_in_the_test_was_trained_on():
 @pytest.mark.parametrize("algo", PRESETS)
 @pytest.mark.parametrize("task", [reading, instructions])
 def test_every_algorithm_fits_the_settings(task, algo, tmp_path):
-    given = {"algo": build(DemoOptions, {"algo": algo}).algo, "reward": "rm", "prompts": "p.txt"}
+    given = {"model": task.POLICY, "reward": "rm", "prompts": "p.txt"}
+    given["algo"] = build(DemoOptions, {"algo": algo}).algo
     assert plan({"policy": task.POLICY_SETTINGS | given}, tmp_path)["policy"]["algo"] == algo
 
 
 @pytest.fixture
 def demo(cli, tiny, tmp_path, monkeypatch):
-    small = {"model": str(tiny("llama")), "train_layers": 1, "max_new_tokens": 2, "batch_size": 8}
+    monkeypatch.setattr(reading, "POLICY", str(tiny("llama")))
+    small = {"train_layers": 1, "max_new_tokens": 2, "batch_size": 8}
     monkeypatch.setattr(reading, "POLICY_SETTINGS", reading.POLICY_SETTINGS | small)
     monkeypatch.setattr(reading, "TEST_TOKENS", 2)
     for name, count in {reading.TRAIN: 24, reading.VALIDATION: 6, reading.TEST: 6}.items():
@@ -100,6 +107,22 @@ def test_it_never_replaces_a_file_of_the_users(cli, tmp_path, flags):
     (tmp_path / reading.TRAIN).write_text("mine")
     assert cli("demo", "--out", tmp_path, *flags).status == 2
     assert (tmp_path / reading.TRAIN).read_text() == "mine"
+
+
+def test_the_view_shows_the_first_gains_and_the_first_loss(capsys):
+    def row(prompt, before, after):
+        sides = (Answer(text="", exact=right, lenient=right) for right in (before, after))
+        return Answers(prompt=prompt, before=next(sides), after=next(sides))
+
+    rows = [row("kept", True, True), *(row(f"lost {n}", True, False) for n in (1, 2))]
+    rows += [row(f"gained {n}", False, True) for n in (1, 2, 3, 4)]
+    gain = Improvement(before=0.4, after=0.7, gain_ci=(-0.4, 0.9))
+    run = {"out": Path("run"), "policy": None, "reward": None}
+    show_demo(ReadingDemo.model_construct(**run, exact=gain, lenient=gain, answers=rows))
+    shown = capsys.readouterr().out
+    prompts = re.findall(r"kept|(?:gained|lost) \d", shown)
+    assert prompts == ["gained 1", "gained 2", "gained 3", "lost 1"]
+    assert "right one: 4 questions" in shown and "wrong one: 2 questions" in shown
 
 
 def test_an_interval_is_paired_by_question():

@@ -25,6 +25,7 @@ from rewardsmith.pipelines.recipe.command import claim_folder, run_stages
 from rewardsmith.pipelines.recipe.results import Pipeline
 from rewardsmith.report.terminal.console import facts, print_findings, stdout
 from rewardsmith.runs.output import OutputFolder
+from rewardsmith.scorers.spec import ScorerSpec
 
 DATA = Path(__file__).parents[2] / "demo_data" / "reading"
 FLAWED, FIXED, EXAMPLE = "flawed.py", "fixed.py", "example.jsonl"
@@ -36,12 +37,13 @@ QUESTIONS = {
     TEST: (notes.HELD_OUT, 120),
 }
 ANSWER_FORMAT = "It is {answer}."
+POLICY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 POLICY_SETTINGS: dict[str, Any] = {
-    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "batch_size": 64,
     "group_size": 4,
     "max_new_tokens": 12,
     "train_layers": 16,
+    # At a higher rate the model is soon sure of its wrong answers, and stops trying others.
     "lr": 8e-5,
     "epochs": 1,
     "scale_groups": False,
@@ -72,7 +74,11 @@ def run_reading(options: DemoOptions) -> ReadingDemo:
         print_source(out / FIXED)
         fixed = _audit(out, FIXED, options.seed)
 
-        chapter("4. Training", "This takes a few minutes. A monitor watches for reward hacking.")
+        chapter(
+            "4. Training",
+            "This takes a few minutes, and the reward is sparse at first. A monitor watches for "
+            "reward hacking.",
+        )
         tuned = _train(out, options)
 
         chapter(
@@ -109,7 +115,7 @@ def _inputs() -> Iterator[tuple[str, str]]:
 
 
 def _try_on_example(out: Path) -> None:
-    reward, example = f"{out / FLAWED}:reward", _rows(out / EXAMPLE)[0]
+    reward, example = _reward(out / FLAWED), _rows(out / EXAMPLE)[0]
     print_command(rewardsmith.reward_score, reward, data=out / EXAMPLE)
     scores = rewardsmith.reward_score(reward, data=out / EXAMPLE).rows[0].scores
     scored = zip(scores, example["responses"], strict=True)
@@ -117,7 +123,7 @@ def _try_on_example(out: Path) -> None:
 
 
 def _audit(out: Path, verifier: str, seed: int) -> VerifierAudit:
-    reward = f"{out / verifier}:reward"
+    reward = _reward(out / verifier)
     settings: dict[str, Any] = {"data": out / TRAIN, "answer_format": ANSWER_FORMAT, "seed": seed}
     print_command(rewardsmith.reward_audit, reward, **settings)
     audit = rewardsmith.reward_audit(reward, **settings)
@@ -131,7 +137,8 @@ def _audit(out: Path, verifier: str, seed: int) -> VerifierAudit:
 
 def _train(out: Path, options: DemoOptions) -> Pipeline:
     settings = {
-        "reward": f"{out / FIXED}:reward",
+        "model": POLICY,
+        "reward": _reward(out / FIXED),
         "answer_format": ANSWER_FORMAT,
         "prompts": str(out / TRAIN),
         "eval_data": str(out / VALIDATION),
@@ -153,10 +160,10 @@ def _train(out: Path, options: DemoOptions) -> Pipeline:
 
 
 def _test(out: Path, options: DemoOptions) -> list[Answers]:
-    models = POLICY_SETTINGS["model"], str(out / "policy")
+    models = POLICY, str(out / "policy")
     settings: dict[str, Any] = {
         "prompts": out / TEST,
-        "scorer": f"{out / FIXED}:reward",
+        "scorer": _reward(out / FIXED),
         "greedy": True,
         "max_new_tokens": TEST_TOKENS,
         **options.for_every_stage,
@@ -181,6 +188,10 @@ def _improvement(outcomes: list[tuple[bool, bool]]) -> Improvement:
     before, after = np.array(outcomes, dtype=float).T
     gain = statistics.mean(after - before)
     return Improvement(before=before.mean(), after=after.mean(), gain_ci=gain.interval)
+
+
+def _reward(file: Path) -> ScorerSpec:
+    return ScorerSpec.of(f"{file}:reward")
 
 
 def _rows(path: Path) -> list[dict[str, Any]]:
