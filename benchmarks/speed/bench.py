@@ -72,7 +72,8 @@ class Bench:
         command = [sys.executable, str(HERE / script), *rest]
         log, start = self.folder / "worker.log", time.perf_counter()
         with log.open("w") as file:
-            env = os.environ | environment
+            # Without bytecode, every process would compile torch and Transformers again.
+            env = os.environ | environment | {"PYTHONDONTWRITEBYTECODE": ""}
             child = subprocess.Popen(command, stdout=file, stderr=file, env=env)
             _, status, usage = os.wait4(child.pid, 0)
         if status == signal.SIGKILL:
