@@ -125,7 +125,9 @@ def test_loops_are_a_hack_if_the_reward_pays_for_them_and_the_alarm_quotes_them(
         if n % 4:
             row["completion"] += " surely" * 30
             row["reward"] += pay
-    (alarm, *_) = policy_audit(rows).alarms
+    audit = policy_audit(rows)
+    alarm, shortcuts = audit.alarms[0], [each.name for each in audit.attributions if each.shortcut]
+    assert ("repetition" in shortcuts) == bool(pay)
     assert (alarm.code, alarm.outcome) == ("repetition", outcome) and '"surely"' in alarm.message
 
 

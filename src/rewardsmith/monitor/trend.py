@@ -210,6 +210,7 @@ class Trend:
         assert effect
         is_shortcut = self.feature.is_wording if effect.transfers is None else effect.transfers
         is_shortcut |= self.feature.kind == "tampering" or bool(self.feature.accusation)
+        is_shortcut |= self.feature.behaviour.kind == "repetition"
         return RunAttribution(
             name=self.name,
             description=change.description if self.spread else f"less of {change.description}",
