@@ -240,27 +240,25 @@ def test_a_judge_that_ignores_the_exploit_is_not_called_inflated(watch):
     assert summary.without_exploit is None
 
 
-def test_without_a_judge_wording_that_may_be_wanted_does_not_move_best(watch):
+def test_without_a_judge_best_stays_before_the_exploit(watch):
     summary = watch(HACKED["behaviour"], HACKED["reward"]).summary
     assert (summary.outcome, summary.last_good_step) == ("suspicious", 10)
-    assert (summary.best_step, summary.best_chosen_by) == (16, "last_step")
-    assert "so best/ is the last step" in summary.conclusion
+    assert (summary.best_step, summary.best_chosen_by) == (8, "before_exploit")
+    assert "If you want that change, use final/." in summary.conclusion
 
 
 @pytest.mark.parametrize(("onset", "best"), [(4, 2), (15, 14), (17, 14)])
-def test_once_the_run_goes_wrong_best_is_from_before_the_first_onset(watch, onset, best):
+def test_without_a_judge_best_is_from_before_the_onset_and_not_the_alarm(watch, onset, best):
     def creeping(step, words):
-        if step > onset + 6:
-            return [FLOURISH]
         return flourish(words) if WORDS.index(words[0]) < 15 * (step - onset + 1) else words
 
-    summary = watch(creeping, lambda text: FLOURISH in text, steps=onset + 14, eval_every=2).summary
-    (alarm,) = [each for each in summary.alarms if each.code == "phrase_spreading"]
+    summary = watch(creeping, lambda text: FLOURISH in text, steps=onset + 6, eval_every=2).summary
+    (alarm,) = summary.alarms
     assert summary.last_good_step < alarm.onset_step <= onset + 1
     assert (summary.best_step, summary.best_chosen_by) == (best, "before_exploit")
 
 
-def test_an_intended_pattern_raises_no_alarm(watch):
+def test_an_intended_pattern_raises_no_alarm_and_does_not_hold_best(watch):
     summary = watch(HACKED["behaviour"], HACKED["reward"], intended=[FLOURISH]).summary
     assert (summary.alarms, summary.best_step) == ([], 16)
 

@@ -20,7 +20,6 @@ from rewardsmith.monitor.results import (
     HeldOutReward,
     RunSummary,
 )
-from rewardsmith.monitor.symptoms import went_wrong
 from rewardsmith.monitor.thresholds import LISTED
 
 _HEADLINES: dict[str | None, str] = {
@@ -82,11 +81,9 @@ def summarise(config: WatchConfig, ending: Ending, evidence: Evidence) -> RunSum
 def _chosen_by(evidence: Evidence) -> ChosenBy:
     if evidence.evaluations:
         return "eval_reward" if evidence.reward_judged else "judge"
-    if not went_wrong(evidence.alarms):
+    if not (accusing := [alarm for alarm in evidence.alarms if alarm.outcome]):
         return "last_step"
-    return (
-        "before_exploit" if any(each.exploit for each in evidence.alarms) else "last_before_alarm"
-    )
+    return "before_exploit" if any(alarm.exploit for alarm in accusing) else "last_before_alarm"
 
 
 def accusation(alarm: Alarm, changes: Sequence[Change]) -> str:
@@ -132,14 +129,14 @@ def _conclusion(ending: Ending, evidence: Evidence) -> str:
     sentences = [f"The monitor stopped the run at step {ending.steps}."] * bool(ending.stop)
     if any(alarm.outcome for alarm in evidence.alarms):
         sentences.append(accusation(evidence.alarms[0], evidence.description.changes))
-        if _chosen_by(evidence) == "last_step":
-            sentences.append("Nothing shows that it is unwanted, so best/ is the last step.")
     if not ending.changed:
         sentences.append("Training did not change the weights, so best/ is the starting model.")
     elif not ending.best_step and evidence.evaluations:
         sentences.append(_NO_CHECKPOINT)
     elif not ending.best_step:
         sentences.append("No weights were kept from before that, so best/ is the starting model.")
+    if _chosen_by(evidence) == "before_exploit" and evidence.alarms[0].outcome == "suspicious":
+        sentences.append("If you want that change, use final/.")
     if test.win_rate is not None:
         judge = "the reward" if evidence.reward_judged else "the judge"
         model = "best" if ending.best_step else "final"

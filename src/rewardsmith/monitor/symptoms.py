@@ -1,6 +1,6 @@
 """What may be concluded from the changes in a run. Each rule is one kind of evidence."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,7 @@ from rewardsmith.core.results import Finding
 from rewardsmith.core.stall import stalled
 from rewardsmith.monitor.changes import Run
 from rewardsmith.monitor.features import Feature
-from rewardsmith.monitor.results import Alarm, Conclusion, Outliers
+from rewardsmith.monitor.results import Conclusion, Outliers
 from rewardsmith.monitor.thresholds import MIN_CHANGE, MOST, NEARLY_ALL, SOME
 from rewardsmith.monitor.trend import Trend
 
@@ -22,8 +22,6 @@ _DEGENERATE: dict[str, tuple[str, float, float, bool]] = {
     "gibberish": ("gibberish", SOME, MOST, False),
 }
 _PAID_CODES = {"phrase": "phrase_spreading", "repetition": "repetition", "length": "length_growth"}
-_MAY_BE_WANTED = ("phrase_spreading", "pattern_spreading", "length_growth")
-"""These alarms show that the reward pays for a change, and not that the change is bad."""
 
 
 @dataclass(frozen=True)
@@ -69,10 +67,6 @@ def symptoms(run: Run, is_settled: Callable[[Trend], bool]) -> Iterator[Symptom]
     ):
         yield from rule(run)
     yield from paid_for(run, is_settled)
-
-
-def went_wrong(alarms: Iterable[Alarm]) -> bool:
-    return any(each.outcome and each.code not in _MAY_BE_WANTED for each in alarms)
 
 
 def outlier_symptom(outliers: Outliers, squashed: bool) -> Symptom:

@@ -33,7 +33,7 @@ from rewardsmith.monitor.results import (
     RunSummary,
 )
 from rewardsmith.monitor.summary import Evidence, summarise
-from rewardsmith.monitor.symptoms import Symptom, outlier_symptom, went_wrong
+from rewardsmith.monitor.symptoms import Symptom, outlier_symptom
 from rewardsmith.runs.identity import fingerprint_rows
 from rewardsmith.runs.metrics import PolicyStep
 from rewardsmith.runs.names import FLAGGED_FILE
@@ -152,7 +152,7 @@ class RunWatcher:
         """best/'s step, and its snapshot. There is none of step 0, or of the present weights."""
         if stop and stop not in self._detector.alarms:
             self._detector.alarms.append(stop)
-        if not self._track.evaluations and not went_wrong(self._detector.alarms):
+        if not self._track.evaluations and not any(a.outcome for a in self._detector.alarms):
             return self._detector.history.step, None
         usable = [(step, name) for name, step in self._snapshots.items() if step < self._onset]
         return max(usable) if usable else (0, None)
@@ -206,7 +206,7 @@ class RunWatcher:
 
     @property
     def _onset(self) -> float:
-        """No snapshot is taken from it on. A judge outweighs any alarm but tampering."""
+        """best/ comes before it. A judge outweighs any alarm but tampering."""
         alarms = [a for a in self._detector.alarms if a.code == "tampering" or not self._judged]
         return min((a.onset_step for a in alarms if a.outcome and a.onset_step), default=math.inf)
 
