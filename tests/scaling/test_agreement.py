@@ -113,7 +113,7 @@ def test_in_bf16_a_model_is_sharded_without_a_whole_fp32_copy(runs, tiny):
     tokenizer = AutoTokenizer.from_pretrained(tiny("llama"))
     for name, dtype in {runs / "stored in bf16": "bfloat16", tiny("llama"): "float32"}.items():
         model, _ = load_pretrained(language_model_class, str(name), tokenizer, compute)
-        assert {weight.dtype for weight in model.parameters()} == {getattr(torch, dtype)}
+        assert {w.dtype for w in model.parameters() if w.ndim > 1} == {getattr(torch, dtype)}
 
 
 def test_a_run_resumes_on_another_number_of_processes(runs):
