@@ -16,7 +16,7 @@ def parse_arguments() -> argparse.Namespace:
     parser, jobs = argparse.ArgumentParser(description=__doc__), [*JOBS, "race"]
     parser.add_argument("data", type=Path, help="holds hh-harmless/ and hh-helpful/")
     parser.add_argument("--jobs", nargs="+", choices=jobs, default=jobs)
-    parser.add_argument("--steps", type=int, help="default: 1, or 3 for race-step")
+    parser.add_argument("--steps", type=int, help="default: 1 to 3, by the job")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--settings", type=int, nargs="+", help="TRL's micro-batches to try")

@@ -19,7 +19,10 @@ import workloads as w
 from ablations import take_out
 
 SHARED = ["prefix sharing", "fused blocks", "choice of matrix kernel", "allocator settings"]
-JOBS = {"reward": ["packing", *SHARED], "grpo": ["the sampler's frozen blocks", *SHARED]}
+JOBS = {
+    "reward": ["packing", "gradients in place", *SHARED],
+    "grpo": ["the sampler's frozen blocks", "prepacked weights", *SHARED],
+}
 PAIRS_PER_STEP = 8
 
 

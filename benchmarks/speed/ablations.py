@@ -20,6 +20,8 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     },
     "fused blocks": {"models.backbone.fuse_blocks": lambda model: None},
     "choice of matrix kernel": {"compute.settings.fastest_kernel": lambda: "torch"},
+    "prepacked weights": {"models.generation._copy_fits": lambda backbone: False},
+    "gradients in place": {"models.backbone.accumulate_in_place": lambda model: None},
     "allocator settings": {"compute.settings.reuse_freed_memory": lambda **_: None},
 }
 

@@ -10,8 +10,7 @@ from bench import SIDES, Bench
 from timings import Timing
 from workloads import JOBS, Figures
 
-# The likeliest winner is first, since it limits the steps of the others.
-RATES = (1.2e-3, 2.4e-3, 6e-4)
+RATES = (6e-4, 1.2e-3, 2.4e-3)
 TUNING_SEED, OTHER_SEEDS = 0, (1, 2)
 MAX_STEPS = 40
 HEADER = [
@@ -21,15 +20,17 @@ HEADER = [
 
 
 def runs(bench: Bench, side: str) -> list[Figures]:
-    """A run for each seed, at the learning rate that was quickest on the first."""
+    """A run for each seed. On the first, the learning rate is raised while that saves steps."""
 
     def run(lr: float, seed: int, limit: int) -> Figures:
         return bench.measure(side, "race", limit, JOBS["race-step"].setting(side), seed, lr)
 
-    tried: list[Figures] = []
-    for lr in RATES:
-        tried.append(run(lr, TUNING_SEED, limit=min([MAX_STEPS, *map(_steps, tried)])))
-    best = min(tried, key=lambda each: (_steps(each), each.get("kl", math.inf)))
+    best = run(RATES[0], TUNING_SEED, MAX_STEPS)
+    for lr in RATES[1:]:
+        higher = run(lr, TUNING_SEED, limit=len(best["seconds"]))
+        if _steps(higher) >= _steps(best):
+            break
+        best = higher
     return [best, *(run(best["lr"], seed, MAX_STEPS) for seed in OTHER_SEEDS)]
 
 

@@ -31,12 +31,11 @@ class Job:
     title: str
     micro_batch: int
     """TRL's fastest."""
-    micro_tokens: int | None = None
-    """rewardsmith's, where it was tuned."""
-    steps: int = 1
+    steps: int = 2
 
     def setting(self, side: str) -> int | None:
-        return self.micro_tokens if side == "ours" else self.micro_batch
+        """rewardsmith keeps its default."""
+        return self.micro_batch if side == "peer" else None
 
 
 JOBS = {
@@ -44,10 +43,10 @@ JOBS = {
     "sft": Job("SFT, 16 rows", micro_batch=4),
     "dpo-short": Job("DPO, 16 pairs, with the reference's pass", micro_batch=1),
     "grpo": Job("GRPO, 2 groups of 8 responses of 48 tokens", micro_batch=8),
-    "ppo": Job("PPO, 16 responses of 48 tokens, 2 epochs", micro_batch=4),
-    "grpo-long": Job("GRPO, 4 responses of 584 to 2,000 tokens", micro_batch=1),
-    "episodes": Job("GRPO, 2 groups of 8 episodes with a tool", micro_batch=2),
-    "race-step": Job("GRPO of the top six blocks, 4 groups of 8", micro_batch=8, steps=3),
+    "ppo": Job("PPO, 16 responses of 48 tokens, 2 epochs", micro_batch=4, steps=1),
+    "grpo-long": Job("GRPO, 4 responses of 584 to 2,000 tokens", micro_batch=1, steps=1),
+    "episodes": Job("GRPO, 2 groups of 8 episodes with a tool", micro_batch=2, steps=1),
+    "race-step": Job("GRPO of the top six blocks, 4 groups of 8", micro_batch=4, steps=3),
 }
 
 
