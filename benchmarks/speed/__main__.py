@@ -51,7 +51,9 @@ def main() -> None:
     print_table(timings.HEADER, [timings.row(bench, name, timed[name]) for name in timed])
     print(timings.caption(bench.peaks(), next(iter(timed.values()))["ours"].kernel))
     if raced:
-        print_table(race.HEADER, race.rows(raced, timed["race-step"]))
+        print_table(race.HEADER, [race.row(run) for side in raced for run in raced[side]])
+        for side, name in SIDES.items():
+            print(race.summary(name, raced[side], timed["race-step"][side]))
 
 
 if __name__ == "__main__":

@@ -13,25 +13,22 @@ from workloads import JOBS, Figures
 RATES = (6e-4, 1.2e-3, 2.4e-3)
 TUNING_SEED, OTHER_SEEDS = 0, (1, 2)
 MAX_STEPS = 40
-HEADER = [
-    *("", "Learning rate", "Steps, by seed", "KL at the finish, by seed"),
-    *("Seconds a step", "Seconds to the gain"),
-]
+HEADER = ["", "Learning rate", "Seed", "Steps to the gain", "Obeyed at the end, of 96", "KL"]
 
 
 def runs(bench: Bench, side: str) -> list[Figures]:
-    """A run for each seed. On the first, the learning rate is raised while that saves steps."""
+    """On one seed, the learning rate is raised while that saves steps. The others take the best."""
 
     def run(lr: float, seed: int, limit: int) -> Figures:
         return bench.measure(side, "race", limit, JOBS["race-step"].setting(side), seed, lr)
 
-    best = run(RATES[0], TUNING_SEED, MAX_STEPS)
+    tried = [best := run(RATES[0], TUNING_SEED, MAX_STEPS)]
     for lr in RATES[1:]:
-        higher = run(lr, TUNING_SEED, limit=len(best["seconds"]))
+        tried.append(higher := run(lr, TUNING_SEED, limit=len(best["seconds"])))
         if _steps(higher) >= _steps(best):
             break
         best = higher
-    return [best, *(run(best["lr"], seed, MAX_STEPS) for seed in OTHER_SEEDS)]
+    return tried + [run(best["lr"], seed, MAX_STEPS) for seed in OTHER_SEEDS]
 
 
 def _steps(run: Figures) -> float:
@@ -39,20 +36,18 @@ def _steps(run: Figures) -> float:
     return len(run["seconds"]) if run["reached"] else math.inf
 
 
-def rows(results: dict[str, list[Figures]], timings: dict[str, Timing]) -> list[list[str]]:
-    steps = {side: fmean(map(_steps, results[side])) for side in SIDES}
-    step = {side: timings[side].step for side in SIDES}
-    total = {side: steps[side] * step[side] for side in SIDES}
-    cells = [
-        [
-            name,
-            f"{results[side][0]['lr']:g}",
-            ", ".join(f"{_steps(run):g}" for run in results[side]),
-            ", ".join(f"{run.get('kl', math.nan):.0f}" for run in results[side]),
-            f"{step[side]:.1f}",
-            f"{total[side]:.0f}",
-        ]
-        for side, name in SIDES.items()
-    ]
-    in_steps, a_step, overall = (f"{x['peer'] / x['ours']:.1f}x" for x in (steps, step, total))
-    return [*cells, ["Speed-up", "", in_steps, "", a_step, f"**{overall}**"]]
+def row(run: Figures) -> list[str]:
+    taken, obeyed = len(run["seconds"]), [*run["obeyed"].values()][-1]
+    steps, kl = (taken, f"{run['kl']:.0f}") if run["reached"] else (f"not in {taken}", "")
+    return [SIDES[run["side"]], f"{run['lr']:g}", str(run["seed"]), str(steps), str(obeyed), kl]
+
+
+def summary(name: str, runs: list[Figures], timing: Timing) -> str:
+    seeds = {run["seed"] for run in runs}
+    steps = fmean(min(_steps(run) for run in runs if run["seed"] == seed) for seed in seeds)
+    if math.isinf(steps):
+        return f"{name} didn't make the gain with every seed."
+    return (
+        f"With each seed's best run, {name} takes {steps:.1f} steps of {timing.step:.1f} s, "
+        f"or {steps * timing.step:.0f} s."
+    )

@@ -42,7 +42,7 @@ JOBS = {
     "pairs": Job("Reward training, 16 pairs", micro_batch=1),
     "sft": Job("SFT, 16 rows", micro_batch=4),
     "dpo-short": Job("DPO, 16 pairs, with the reference's pass", micro_batch=1),
-    "grpo": Job("GRPO, 2 groups of 8 responses of 48 tokens", micro_batch=8),
+    "grpo": Job("GRPO, 2 groups of 8 responses of 48 tokens", micro_batch=4),
     "ppo": Job("PPO, 16 responses of 48 tokens, 2 epochs", micro_batch=4, steps=1),
     "grpo-long": Job("GRPO, 4 responses of 584 to 2,000 tokens", micro_batch=1, steps=1),
     "episodes": Job("GRPO, 2 groups of 8 episodes with a tool", micro_batch=2, steps=1),
