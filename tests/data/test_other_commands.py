@@ -52,11 +52,11 @@ def test_winner_values_are_never_ignored_in_silence(cli, jsonl):
     assert "has no effect" in cli("data", "check", path, "--winner-values", "0,1").err
 
 
-def test_a_tag_from_a_column_leaves_the_fingerprint_as_it_was():
+def test_a_tag_from_a_column_is_fingerprinted_like_any_other():
     row = {"prompt": "Q", "chosen": "a", "rejected": "b", "tags": ["t"], "subset": "chat"}
-    before = fingerprint_rows([Preference.of("Q", ("a", "b"), (0, 1), tags=("t",))])
+    before = fingerprint_rows([Preference.of("Q", ("a", "b"), (0, 1), tags=("t", "chat"))])
     assert fingerprint_rows(read_preferences([row])) == before
-    assert fingerprint_rows(read_preferences([row | {"tags": []}])) != before
+    assert fingerprint_rows(read_preferences([row | {"subset": "code"}])) != before
 
 
 def test_labels_of_tool_calls_survive_a_restart(tmp_path):

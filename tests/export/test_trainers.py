@@ -126,7 +126,7 @@ def test_a_pinned_policy_is_launched_from_its_snapshot(trained, tiny, tmp_path, 
         (4, "2", "cuda", "cuda:2"),
         (4, "2", "cuda:1", "cuda:1"),
         (1, "2", "auto", "cuda:0"),
-        (4, "-1", "auto", "cuda"),
+        (4, "-1", "auto", "cuda:3"),
         (0, "2", "auto", "cpu"),
     ],
 )
@@ -136,6 +136,7 @@ def test_under_a_launcher_each_rank_scores_on_its_own_gpu(
     model, asked_for = trained("bert"), []
     monkeypatch.setenv("LOCAL_RANK", rank)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     monkeypatch.setattr(torch.nn.Module, "to", lambda self, to: asked_for.append(str(to)) or self)
     reward_function(model, device=asked, precision="fp32")
