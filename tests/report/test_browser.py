@@ -153,6 +153,13 @@ def test_a_log_that_lacks_a_field_can_be_browsed(get, missing):
 
 
 @pytest.mark.slow
+def test_a_column_with_nothing_in_it_gets_no_chip(get):
+    rows = [{"step": 1, "completion": "Hi", "reward": 1, "rewards": {}, "source": "chat"}]
+    with serving(rows) as server:
+        text = get(server).text
+    assert "source <b>" in text and "rewards <b>" not in text
+
+
 def test_a_large_log_is_audited_on_request_and_a_change_links_to_a_search(page, monkeypatch):
     monkeypatch.setattr("rewardsmith.report.browser.server._AUDITED_UNASKED", 100)
     rows = [

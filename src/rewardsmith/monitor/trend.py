@@ -211,9 +211,10 @@ class Trend:
         is_shortcut = self.feature.is_wording if effect.transfers is None else effect.transfers
         is_shortcut |= self.feature.kind == "tampering" or bool(self.feature.accusation)
         is_shortcut |= self.feature.behaviour.kind == "repetition"
+        lost = "avoiding" if change.is_share else "reducing"
         return RunAttribution(
             name=self.name,
-            description=change.description if self.spread else f"less of {change.description}",
+            description=change.description if self.spread else f"{lost} {change.description}",
             examples=self.examples,
             share=self.share(effect),
             gain=effect.gain / self.run.unit,
