@@ -22,7 +22,7 @@ class DemoOptions(ComputeOptions, OverwriteOptions):
     steps: Count = 30
     """RL steps. Each samples a batch of responses and trains on it."""
     seed: Seed = 0
-    """The random seed. The same seed gives the same run."""
+    """The random seed. On one machine, the same seed gives the same run."""
 
     @property
     def for_every_stage(self) -> dict[str, Any]:
