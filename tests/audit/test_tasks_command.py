@@ -56,9 +56,8 @@ def pairs_of(rows):
 
 
 def test_the_readmes_first_example_prints_what_the_readme_shows(cli, monkeypatch):
-    command, shown = re.findall(r"```\w+\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[
-        :2
-    ]
+    first_section = (ROOT / "README.md").read_text().split("\n## ")[1]
+    command, shown = re.findall(r"```\w+\n(.*?)```", first_section, re.DOTALL)
     monkeypatch.chdir(ROOT)
     outcome = cli(*shlex.split(command)[1:])
     assert outcome.status == 3 and shown.startswith("FAIL")
