@@ -41,7 +41,8 @@ real = SimpleNamespace(
 
 
 def on_gpu(tensor):
-    return getattr(tensor.untyped_storage(), "on_gpu", False)
+    # A sparse tensor has no storage to mark. Only the CPU kernels make one.
+    return not tensor.is_sparse and getattr(tensor.untyped_storage(), "on_gpu", False)
 
 
 def mark(tensor, gpu=True):
