@@ -1,14 +1,15 @@
 """The views of `run`, `demo` and `report`."""
 
-import shlex
 from collections.abc import Sequence
 
+import rewardsmith
 from rewardsmith.cli.views.policy import show_policy_train, show_verdict
 from rewardsmith.cli.views.reward import show_reward_harden, show_reward_train
 from rewardsmith.core.formatting import counted
 from rewardsmith.core.results import span
 from rewardsmith.evaluate.results import Methods
 from rewardsmith.pipelines.demo.checker import obeys
+from rewardsmith.pipelines.demo.narration import print_command
 from rewardsmith.pipelines.demo.results import Answers, InstructionsDemo, Obedience, ReadingDemo
 from rewardsmith.pipelines.recipe.results import Pipeline
 from rewardsmith.pipelines.recipe.stages import recipe_advice
@@ -106,9 +107,8 @@ def _show_reading(result: ReadingDemo) -> None:
     worse = [row for row in result.answers if row.after.lenient < row.before.lenient]
     _show_answers("From a wrong answer to the right one", better, first=3)
     _show_answers("From the right answer to a wrong one", worse, first=1)
-    run = shlex.quote(str(result.out / "policy"))
     stdout.print("\nTo see every response from training in your browser:")
-    stdout.print(plain(f"$ rewardsmith policy inspect {run} --serve", "cyan"), soft_wrap=True)
+    print_command(rewardsmith.policy_inspect, result.out / "policy", serve=True)
 
 
 def _show_answers(title: str, rows: Sequence[Answers], first: int) -> None:

@@ -13,9 +13,9 @@ from rewardsmith.report.terminal.console import (
     excerpt,
     facts,
     figures,
-    in_colour,
     plain,
     print_findings,
+    print_verdict,
     stdout,
 )
 from rewardsmith.report.terminal.inspection import show_policy_inspect as show_policy_inspect
@@ -64,8 +64,7 @@ def show_verdict(result: RunSummary) -> None:
 
 
 def _print_outcome(result: RunSummary | PolicyAudit, rows: list[tuple[str, str]]) -> None:
-    badge = in_colour(result.verdict.upper(), result.verdict)
-    stdout.print(badge, plain(result.conclusion, "bold"))
+    print_verdict(result.verdict, result.conclusion)
     good = [] if result.last_good_step is None else [("Last good step", str(result.last_good_step))]
     checked = [("Checked", "; ".join(result.checked))] if result.checked else []
     stdout.print(facts([*rows, *good, *checked]))

@@ -11,8 +11,7 @@ from typing import Any
 from rich.syntax import Syntax
 
 from rewardsmith.core.options import flag
-from rewardsmith.core.results import Verdict
-from rewardsmith.report.terminal.console import in_colour, plain, stdout
+from rewardsmith.report.terminal.console import plain, stdout
 
 
 def chapter(title: str, text: str) -> None:
@@ -37,10 +36,6 @@ def print_command(function: Callable[..., Any], *arguments: Any, **options: Any)
             words += [flag(name), str(value)]
     # The terminal wraps it, so that a copy holds no line break of ours.
     stdout.print(plain(f"\n$ {shlex.join(words)}", "cyan"), soft_wrap=True)
-
-
-def print_verdict(verdict: Verdict, text: str) -> None:
-    stdout.print(in_colour(verdict.upper(), verdict), plain(text, "bold"))
 
 
 @contextmanager

@@ -12,18 +12,12 @@ import rewardsmith
 from rewardsmith.audit.results import VerifierAudit
 from rewardsmith.core import statistics
 from rewardsmith.pipelines.demo import notes
-from rewardsmith.pipelines.demo.narration import (
-    chapter,
-    only_warnings,
-    print_command,
-    print_source,
-    print_verdict,
-)
+from rewardsmith.pipelines.demo.narration import chapter, only_warnings, print_command, print_source
 from rewardsmith.pipelines.demo.options import DemoOptions
 from rewardsmith.pipelines.demo.results import Answer, Answers, Improvement, ReadingDemo
 from rewardsmith.pipelines.recipe.command import claim_folder, run_stages
 from rewardsmith.pipelines.recipe.results import Pipeline
-from rewardsmith.report.terminal.console import facts, print_findings, stdout
+from rewardsmith.report.terminal.console import facts, print_findings, print_verdict, stdout
 from rewardsmith.runs.output import OutputFolder
 from rewardsmith.scorers.spec import ScorerSpec
 

@@ -11,7 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from rewardsmith.core.formatting import printable
-from rewardsmith.core.results import Finding
+from rewardsmith.core.results import Finding, Verdict
 
 
 class EscapingConsole(Console):
@@ -60,6 +60,10 @@ def figures(label: str, *titles: str, **style: Any) -> Table:
 
 def in_colour(text: str, verdict: str) -> Text:
     return plain(text, f"bold {STYLES[verdict]}")
+
+
+def print_verdict(verdict: Verdict, text: str) -> None:
+    stdout.print(in_colour(verdict.upper(), verdict), plain(text, "bold"))
 
 
 def print_findings(findings: Iterable[Finding], *, spaced: bool = False) -> None:

@@ -10,9 +10,9 @@ from rewardsmith.report.terminal.console import (
     excerpt,
     facts,
     figures,
-    in_colour,
     plain,
     print_findings,
+    print_verdict,
     stdout,
 )
 
@@ -20,9 +20,7 @@ _STEPS, _WIDTH = 8, 240
 
 
 def show_policy_inspect(result: Inspection) -> None:
-    stdout.print(
-        in_colour(result.verdict.upper(), result.verdict), plain(result.conclusion, "bold")
-    )
+    print_verdict(result.verdict, result.conclusion)
     print_findings(result.findings, spaced=True)
     tables = [facts(_facts(result)), *[_parts(result)] * bool(result.part_figures), _steps(result)]
     for table in tables:
