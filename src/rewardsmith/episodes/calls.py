@@ -16,10 +16,10 @@ _UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 _GEMMA_QUOTE = '<|"|>'
 
 
-class _Untyped(str):
+class _Untyped(NamedTuple):
     """A value that was written without quotes. The tool's definition says whether it is text."""
 
-    __slots__ = ()
+    text: str
 
 
 class Parsed(NamedTuple):
@@ -75,11 +75,13 @@ def _checked(name: Any, arguments: Any, definitions: Sequence[Mapping[str, Any]]
 
 
 def _typed(value: Any, schema: Mapping[str, Any]) -> Any:
-    if isinstance(value, _Untyped) and schema.get("type") != "string":
+    if not isinstance(value, _Untyped):
+        return value
+    if schema.get("type") != "string":
         for read in (json.loads, ast.literal_eval):
             with suppress(*_UNREADABLE):
-                return read(value)
-    return value
+                return read(value.text)
+    return value.text
 
 
 def _json_object(text: str) -> list[_Call]:
